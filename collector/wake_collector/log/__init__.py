@@ -1,0 +1,1 @@
+"""The append-only log, in the C2SP tlog-tiles layout."""

@@ -1,0 +1,1 @@
+"""One event's record: canonical bytes, redaction, signing and trust."""

@@ -1,0 +1,1 @@
+"""Wake's SDK, and the vocabulary that it shares with the gateway and the collector."""

@@ -1,0 +1,1 @@
+"""The gateway: it identifies each caller, applies the brake, and records what passes."""

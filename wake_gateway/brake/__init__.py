@@ -1,0 +1,1 @@
+"""Halts, flow rules, charters and quarantines, their state, and the ports that serve them."""

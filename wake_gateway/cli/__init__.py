@@ -1,0 +1,1 @@
+"""The wake command: one file per group of commands."""

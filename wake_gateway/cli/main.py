@@ -1,0 +1,60 @@
+"""The wake command. A command's module loads only when it is used, so that `wake halt` starts at once."""
+
+import importlib
+import sys
+
+import click
+
+from wake_collector.errors import WakeError
+from wake_gateway.cli.output import plain
+
+# Each command is the attribute of the same name in its module.
+_MODULES = {
+    "demo": "demo",
+    "init": "setup",
+    "up": "run",
+    "gateway": "run",
+    "collector": "collector",
+    "status": "status",
+    "reload": "status",
+    "token": "token",
+    "halt": "halts",
+    "lift": "halts",
+    "halts": "halts",
+    "charter": "charters",
+    "quarantine": "quarantine",
+    "agents": "fleet",
+    "origins": "fleet",
+    "state": "state",
+    "log": "log",
+    "why": "provenance",
+    "blast": "provenance",
+    "audit": "provenance",
+    "ui": "ui",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"wake_gateway.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.option("--config", metavar="FILE", help="The wake.toml to use. Default: $WAKE_CONFIG, else this folder's.")
+@click.version_option(package_name="wake-gateway", prog_name="wake")
+def wake(config: str | None) -> None:
+    """A flight recorder and brake for fleets of AI agents."""
+
+
+def main() -> None:
+    try:
+        wake(prog_name="wake")
+    except (WakeError, OSError) as error:
+        click.echo(f"wake: {plain(str(error), lines=True)}", err=True)
+        sys.exit(1)

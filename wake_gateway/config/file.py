@@ -1,0 +1,65 @@
+"""Finds wake.toml and reads it whole."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from wake_gateway.config.brake import FlowSettings, StateSettings
+from wake_gateway.config.collector import CollectorSettings, SpoolSettings
+from wake_gateway.config.gateway import GatewaySettings, RouteSettings
+from wake_gateway.config.identity import Agent, IdentitySettings
+from wake_gateway.config.log import LogSettings
+from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
+from wake_gateway.config.values import Section
+
+_ROUTE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
+
+
+class Settings(Section, frozen=True):
+    """What the file holds."""
+
+    gateway: GatewaySettings = GatewaySettings()
+    collector: CollectorSettings = CollectorSettings()
+    spool: SpoolSettings = SpoolSettings()
+    log: LogSettings = LogSettings()
+    identity: IdentitySettings = IdentitySettings()
+    agents: dict[str, Agent] = {}  # noqa: RUF012 (msgspec copies it)
+    routes: dict[str, RouteSettings] = {}  # noqa: RUF012
+    flow: FlowSettings = FlowSettings()
+    state: StateSettings = StateSettings()
+
+    def __post_init__(self) -> None:
+        for name in self.routes:
+            if not _ROUTE_NAME.fullmatch(name):
+                raise ValueError(f"routes: {name!r} goes in a URL, so it may hold only letters, digits, - _ and .")
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    """The settings, and where they came from."""
+
+    path: Path
+
+    @property
+    def home(self) -> Path:
+        return self.path.parent / ".wake"
+
+
+def find_config(given: str | Path | None = None) -> Path:
+    return Path(given or os.environ.get("WAKE_CONFIG") or "wake.toml").expanduser().absolute()
+
+
+def load_config(given: str | Path | None = None, *, serving: bool = False) -> Config:
+    """Only a process that is `serving` routes needs their secrets: nobody must find an API key to halt an agent."""
+    path = find_config(given)
+    if not path.exists():
+        raise ConfigError(f"there is no {path}. Run `wake init` to make one, or name another with --config")
+    table = read_table(path)
+    routes = table.get("routes")
+    if not serving and isinstance(routes, dict):
+        for route in routes.values():
+            if isinstance(route, dict):
+                route.pop("headers", None)
+    settings = convert(expand_variables(table, str(path)), Settings, str(path), path.parent)
+    return Config(path=path, **msgspec.structs.asdict(settings))

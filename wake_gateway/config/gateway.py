@@ -1,0 +1,80 @@
+"""The [gateway] and [routes] tables."""
+
+import re
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from wake_gateway.config.values import Address, Name, Section
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_FRAMING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade"}
+_HOST_PATTERN = re.compile(r"\*|(?:(?:\*\.)?[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
+
+
+class GatewaySettings(Section, frozen=True):
+    listen: Address = Address("127.0.0.1:8080")
+    proxy_listen: Address | None = None
+    control_listen: Address = Address("127.0.0.1:9002")
+    rules_listen: Address = Address("127.0.0.1:9003")
+    metrics_listen: Address | None = None
+    public_url: str | None = None
+    tls: bool | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    allow_hosts: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.public_url is not None:
+            _check_url("public_url", self.public_url)
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("certificate and key go together: set both or neither")
+        for host in self.allow_hosts:
+            if not _HOST_PATTERN.fullmatch(host):
+                raise ValueError(f'allow_hosts: write {host!r} as "example.org", "*.example.org" or "example.org:8443"')
+
+    @property
+    def url(self) -> str:
+        """The address that agents use for routes."""
+        return (self.public_url or self.listen.url(self.tls)).rstrip("/")
+
+
+class RouteSettings(Section, frozen=True):
+    kind: Literal["mcp", "a2a", "model"]
+    upstream: str
+    agent: Name | None = None
+    callers: tuple[Name, ...] | None = None
+    payloads: bool = True
+    headers: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    paths: tuple[Name, ...] = ()
+    ca: Path | None = None
+    spiffe_id: Name | None = None
+
+    def __post_init__(self) -> None:
+        _check_url("upstream", self.upstream)
+        if (self.ca or self.spiffe_id) and not self.upstream.lower().startswith("https:"):
+            raise ValueError("ca and spiffe_id check a TLS upstream, so upstream must start with https://")
+        if self.agent is not None and self.kind != "a2a":
+            raise ValueError("agent names the receiver on an a2a route, and means nothing on this one")
+        if self.paths and self.kind != "model":
+            raise ValueError("paths applies to model routes alone")
+        for path in self.paths:
+            if not path.startswith("/") or "*" in path[:-1]:
+                raise ValueError(f"paths: {path!r} must start with /, and may have * only at its end")
+        for caller in self.callers or ():
+            if "*" in caller or caller != caller.strip():
+                raise ValueError(f"callers: {caller!r} is not an agent's name. A name covers its sub-agents too")
+        for name, value in self.headers.items():
+            if not _HEADER_NAME.fullmatch(name) or name.lower() in _FRAMING_HEADERS:
+                raise ValueError(f"headers: a route can't set {name!r}")
+            if not value.isprintable():
+                raise ValueError(f"headers: the value of {name} holds a line break or another control character")
+
+
+def _check_url(key: str, url: str) -> None:
+    parts = urlsplit(url)
+    if "@" in parts.netloc:
+        raise ValueError(f"{key} holds a user name or password: send credentials with the route's headers instead")
+    plain = url.isascii() and url.isprintable() and " " not in url
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
+        raise ValueError(f'{key} must be an http or https URL, such as "http://127.0.0.1:7001/mcp"')

@@ -1,0 +1,115 @@
+"""Reads a TOML file that a person wrote into typed values, with errors that name the key."""
+
+import difflib
+import os
+import re
+import tomllib
+import types
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from wake_collector.errors import WakeError
+from wake_gateway.config.values import build
+
+MAX_FILE_BYTES = 8 << 20
+
+_VARIABLE = re.compile(r"\$\{([^}]*)\}")
+_TOML_WORDS = {"object": "a table", "array": "a list", "str": "a quoted string", "int": "a whole number"} | {
+    "bool": "true or false",
+    "float": "a decimal number",
+}
+
+
+class ConfigError(WakeError):
+    pass
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def expand_variables(value: Any, source: str, key: str = "") -> Any:
+    """`value` with each `${VARIABLE}` in its strings replaced from the environment."""
+    if isinstance(value, dict):
+        return {name: expand_variables(item, source, _join(key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [expand_variables(item, source, f"{key}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    for name in _VARIABLE.findall(value):
+        if name not in os.environ:
+            hint = _suggestion(name, list(os.environ)) or "Export it before running wake."
+            raise ConfigError(f"{source}: {key} uses ${{{name}}}, which is not set. {hint}")
+    return _VARIABLE.sub(lambda match: os.environ[match[1]], value)
+
+
+def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path = Path()) -> T:
+    """`table` as a `kind`. Relative paths are taken from `folder`."""
+
+    def hook(wanted: type, value: Any) -> Any:
+        if wanted is Path and not isinstance(value, str):
+            raise TypeError("expected a quoted path")
+        return folder / Path(value).expanduser() if wanted is Path else build(wanted, value)
+
+    # msgspec's own paths hide the names of tables such as [routes.crm], so each table is tried alone, deepest first.
+    for key, section, values in _tables(table, kind, ""):
+        known = [field.encode_name for field in msgspec.structs.fields(section)]
+        for name in values.keys() - set(known):
+            hint = _suggestion(name, known) or f"The keys here are {', '.join(known)}."
+            raise ConfigError(f"{source}: unknown key {_join(key, name)}. {hint}")
+        try:
+            converted: T = msgspec.convert(values, section, dec_hook=hook)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{source}: {_explain(str(error), key, section)}") from None
+    return converted
+
+
+def _tables(value: Any, kind: Any, key: str) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        yield from _tables(value, arguments[0], key)
+    elif origin is dict and isinstance(value, dict):
+        for name, item in value.items():
+            yield from _tables(item, arguments[1], _join(key, name))
+    elif origin in (tuple, list) and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _tables(item, arguments[0], f"{key}[{index}]")
+    elif isinstance(kind, type) and issubclass(kind, msgspec.Struct) and isinstance(value, dict):
+        for field in msgspec.structs.fields(kind):
+            yield from _tables(value.get(field.encode_name), field.type, _join(key, field.encode_name))
+        yield key, kind, value
+
+
+def _explain(error: str, key: str, section: Any) -> str:
+    problem, _, path = error.partition(" - at `$.")
+    field = path.removesuffix("`")
+    if problem.startswith("Invalid enum value"):
+        kind = next(each.type for each in msgspec.structs.fields(section) if each.encode_name == field)
+        problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {', '.join(typing.get_args(kind))}"
+    problem = re.sub(r"`(\w+)(?: \| null)?`", lambda match: _TOML_WORDS.get(match[1], match[1]), problem)
+    problem = problem.replace("Object missing required field", "missing key").replace("Expected", "expected")
+    where = _join(key, field)
+    return f"{where}: {problem}" if where else problem
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    return "".join(f"Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.7))
+
+
+def _join(key: str, name: str) -> str:
+    return f"{key}.{name}" if key and name else key or name

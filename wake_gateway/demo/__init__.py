@@ -1,0 +1,1 @@
+"""A small fleet that shows Wake at work."""

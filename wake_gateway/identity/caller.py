@@ -1,0 +1,50 @@
+"""What a request presented, and the caller that it proves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from wake_collector.errors import WakeError
+
+
+class Presented(msgspec.Struct, frozen=True):
+    """`headers` has lowercase names, and repeated headers joined by ", ".
+
+    `url` is what the caller dialled, without its query. `chain` is the client's DER certificates, leaf first.
+    """
+
+    method: str
+    url: str
+    headers: Mapping[bytes, bytes]
+    chain: tuple[bytes, ...] = ()
+
+
+class Caller(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """One proven caller. The same credential gives the same object, so work on it can be cached."""
+
+    name: str
+    identity: str
+    under: frozenset[str]
+    """Every name that its calls are made under."""
+    perhaps_users: frozenset[str] = frozenset()
+    """The part of `under` that comes only from a `sub` which is a user, unless it has called as an agent."""
+    actors: tuple[str, ...] = ()
+    """The `act` chain as agents' names, the one acting now first."""
+    subject: str | None = None
+    token_id: str | None = None
+    cut: bool = False
+    admitted: bool = True
+    """False when [agents] lists others and not this one."""
+    credential_headers: frozenset[bytes] = frozenset()
+    """The headers that carried its proof, which are never forwarded."""
+    attributes: Mapping[str, Any] = {}
+    """The `wake.token.*` attributes of its events."""
+
+
+class Unidentified(WakeError):
+    """No valid credential. `reason` is a short label for metrics, and the text holds no part of the credential."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

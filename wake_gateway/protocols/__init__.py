@@ -1,0 +1,1 @@
+"""MCP, A2A and model APIs: bytes in, calls out. Nothing here does I/O."""

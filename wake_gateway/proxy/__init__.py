@@ -1,0 +1,1 @@
+"""The adapters between sockets and the core. Only this package imports mitmproxy."""
