@@ -17,6 +17,7 @@ DENIED: Final = "denied"
 BRAKE: Final = "brake"
 TOOL_LISTING: Final = "tool_listing"
 GAP: Final = "gap"
+MCP_MESSAGE: Final = "mcp_message"
 
 # Captures.
 BY_SDK: Final = "sdk"
@@ -44,6 +45,7 @@ TOKEN_BOUND: Final = "wake.token.bound"
 
 CALL_OK: Final = "wake.call.ok"
 CALL_INTERRUPTED: Final = "wake.call.interrupted"
+CALL_CONTINUES: Final = "wake.call.continues"
 MCP_METHOD: Final = "wake.mcp.method"
 MCP_SERVER: Final = "wake.mcp.server"
 MCP_SESSION: Final = "wake.mcp.session"
