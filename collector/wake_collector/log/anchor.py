@@ -1,0 +1,21 @@
+"""A writer's own memory of its last checkpoint, by which it notices that the log was rolled back."""
+
+import os
+from pathlib import Path
+
+from wake_collector.log.checkpoint import Checkpoint, checkpoint_or_none
+from wake_collector.log.note import NoteVerifier
+
+
+def recall(anchor: Path, verifier: NoteVerifier) -> Checkpoint | None:
+    try:
+        return checkpoint_or_none(anchor.read_bytes(), verifier)
+    except FileNotFoundError:
+        return None
+
+
+def remember(anchor: Path, checkpoint: Checkpoint) -> None:
+    """Follows the commit, so it is never ahead of the log. Falling behind in a power cut is harmless: hence no sync."""
+    with os.fdopen(os.open(anchor, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+        file.write(checkpoint.note)
+        file.truncate()

@@ -1,0 +1,177 @@
+"""A log in a folder on a POSIX file system."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from wake_collector.log.anchor import recall, remember
+from wake_collector.log.checkpoint import (
+    CHECKPOINT,
+    MAX_CHECKPOINT_BYTES,
+    Checkpoint,
+    checkpoint_or_none,
+    open_checkpoint,
+)
+from wake_collector.log.durable import sync_folder, write_synced
+from wake_collector.log.errors import LogBusy, LogDamaged
+from wake_collector.log.note import NoteVerifier
+from wake_collector.log.tiles import ENTRIES, WIDTH, Tile
+
+# Each append writes the open bundle anew, so keeping every form of it would take 128 times its final size.
+MAX_SUPERSEDED_BUNDLE_BYTES = 1 << 20
+
+_MODE = 0o644
+_LOCK = ".writer/lock"
+_ANCHOR = ".writer/last-checkpoint"
+_COMMITTED = ".writer/committed"
+_DRAFTS = ".writer/drafts"
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self.location = str(self.root)
+
+    def __str__(self) -> str:
+        return self.location
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        try:
+            # A pipe in a folder that somebody handed over must not hang its reader.
+            with open(self.root / path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, limit + 1))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def versions(self, path: str, limit: int) -> Iterator[bytes]:
+        return iter(())
+
+    def partials(self, tile: Tile) -> list[Tile]:
+        try:
+            widths = [int(each.name) for each in (self.root / tile.partials).iterdir() if each.name.isdecimal()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [Tile(tile.level, tile.number, width) for width in sorted(widths) if 0 < width < WIDTH]
+
+    def head(self, verifier: NoteVerifier) -> Checkpoint | None:
+        note = self.read(CHECKPOINT, MAX_CHECKPOINT_BYTES)
+        return None if note is None else open_checkpoint(note, verifier)
+
+    def claim(self, verifier: NoteVerifier) -> "FolderClaim":
+        # The folder alone guards the payloads inside it, so that one chmod shares the log.
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        (self.root / _DRAFTS).mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as held:
+            try:
+                fcntl.flock(held.enter_context((self.root / _LOCK).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise LogBusy(f"another collector is writing the log in {self.root}") from None
+            return FolderClaim(self, self._committed(verifier), held.pop_all())
+
+    def _committed(self, verifier: NoteVerifier) -> Checkpoint | None:
+        head = self.head(verifier)
+        unpublished = checkpoint_or_none(self.read(_COMMITTED, MAX_CHECKPOINT_BYTES), verifier)
+        if unpublished and (head is None or unpublished.size > head.size):
+            head = unpublished
+        if head is None and (self.root / "tile").exists():
+            raise LogDamaged("it has tiles but no checkpoint", CHECKPOINT)
+        # Without this check, the entries past an old checkpoint would be cleared away as a failed append's.
+        last = recall(self.root / _ANCHOR, verifier)
+        if last and last.size > (size := head.size if head else 0):
+            raise LogDamaged(
+                f"its checkpoint was rolled back from {last.size:,} entries to {size:,} (the newer is {_ANCHOR})",
+                CHECKPOINT,
+            )
+        return head
+
+
+class FolderClaim:
+    def __init__(self, folder: Folder, head: Checkpoint | None, lock: contextlib.ExitStack) -> None:
+        self.head = head
+        self._lock = lock
+        self._folder = folder
+        self._root = folder.root
+        self._durable_folders: set[Path] = set()
+        self._open_bundles: dict[Tile, int] = {}
+
+    def recover(self) -> None:
+        for draft in (self._root / _DRAFTS).iterdir():
+            draft.unlink()
+        sync_folder(self._root.parent)
+        if self.head is None:
+            return
+        self.commit({}, {}, self.head)
+        for level in range(ENTRIES, 8):
+            self._clear_level(Tile.edge(level, self.head.size))
+        edge = Tile.edge(ENTRIES, self.head.size)
+        self._open_bundles = {each: (self._root / each.path).stat().st_size for each in self._folder.partials(edge)}
+
+    def commit(self, payloads: Mapping[str, bytes], tiles: Mapping[Tile, bytes], checkpoint: Checkpoint) -> None:
+        self._place({**payloads, **{tile.path: content for tile, content in tiles.items()}})
+        # A reader sees a rename before it is durable. So the checkpoint first becomes durable under another name,
+        # where the next writer finds it, and no power cut can take back what a reader saw.
+        self._place({_COMMITTED: checkpoint.note})
+        (self._root / _COMMITTED).replace(self._root / CHECKPOINT)
+        self.head = checkpoint
+        sync_folder(self._root)
+        remember(self._root / _ANCHOR, checkpoint)
+        self._drop_superseded(tiles)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _place(self, files: Mapping[str, bytes]) -> None:
+        targets = [self._root / path for path in files]
+        folders = {target.parent for target in targets}
+        changed = set(folders)
+        for folder in folders - self._durable_folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            changed.update(parent for parent in folder.parents if parent.is_relative_to(self._root))
+        for target, content in zip(targets, files.values(), strict=True):
+            write_synced(self._root / _DRAFTS / "file", content, _MODE)
+            (self._root / _DRAFTS / "file").replace(target)
+        for folder in changed:
+            sync_folder(folder)
+        self._durable_folders |= folders
+
+    def _drop_superseded(self, written: Mapping[Tile, bytes]) -> None:
+        for tile, content in written.items():
+            if tile.width == WIDTH:
+                self._drop_partials(tile)
+                if tile.level == ENTRIES:
+                    self._open_bundles.clear()
+            elif tile.level == ENTRIES:
+                # The form just replaced always stays, for whoever has only now read the previous checkpoint.
+                while len(self._open_bundles) > 1 and sum(self._open_bundles.values()) > MAX_SUPERSEDED_BUNDLE_BYTES:
+                    oldest = next(iter(self._open_bundles))
+                    (self._root / oldest.path).unlink(missing_ok=True)
+                    del self._open_bundles[oldest]
+                self._open_bundles[tile] = len(content)
+
+    def _drop_partials(self, tile: Tile) -> None:
+        self._durable_folders.discard(self._root / tile.partials)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self._root / tile.partials)
+
+    def _clear_level(self, edge: Tile) -> None:
+        """Removes what a failed append wrote past `edge`, and what it had yet to drop before it."""
+        for number in reversed(range(edge.number)):
+            if not (self._root / Tile(edge.level, number).partials).exists():
+                break
+            self._drop_partials(Tile(edge.level, number))
+        leftovers: list[Path] = []
+        for number in itertools.count(edge.number):
+            full = Tile(edge.level, number)
+            kept = edge.width if number == edge.number else 0
+            leftovers += [self._root / each.path for each in self._folder.partials(full) if each.width > kept]
+            if not (self._root / full.path).exists():
+                break
+            leftovers.append(self._root / full.path)
+        # Last first, so that an interrupted clearing leaves no gap to end the next one's search.
+        for leftover in reversed(leftovers):
+            leftover.unlink()
+            sync_folder(leftover.parent)
