@@ -5,20 +5,15 @@ import fcntl
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from wake_collector.log.anchor import recall, remember
-from wake_collector.log.checkpoint import (
-    CHECKPOINT,
-    MAX_CHECKPOINT_BYTES,
-    Checkpoint,
-    checkpoint_or_none,
-    open_checkpoint,
-)
+from wake_collector.log.checkpoint import CHECKPOINT, MAX_CHECKPOINT_BYTES, Checkpoint, checkpoint_or_none
 from wake_collector.log.durable import sync_folder, write_synced
 from wake_collector.log.errors import LogBusy, LogDamaged
-from wake_collector.log.note import NoteVerifier
+from wake_collector.log.note import NoteSigner, NoteVerifier
+from wake_collector.log.storage import Storage
 from wake_collector.log.tiles import ENTRIES, WIDTH, Tile
 
 # Each append writes the open bundle anew, so keeping every form of it would take 128 times its final size.
@@ -31,13 +26,10 @@ _COMMITTED = ".writer/committed"
 _DRAFTS = ".writer/drafts"
 
 
-class Folder:
+class Folder(Storage):
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self.location = str(self.root)
-
-    def __str__(self) -> str:
-        return self.location
 
     def read(self, path: str, limit: int) -> bytes | None:
         try:
@@ -47,9 +39,6 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def versions(self, path: str, limit: int) -> Iterator[bytes]:
-        return iter(())
-
     def partials(self, tile: Tile) -> list[Tile]:
         try:
             widths = [int(each.name) for each in (self.root / tile.partials).iterdir() if each.name.isdecimal()]
@@ -57,11 +46,7 @@ class Folder:
             return []
         return [Tile(tile.level, tile.number, width) for width in sorted(widths) if 0 < width < WIDTH]
 
-    def head(self, verifier: NoteVerifier) -> Checkpoint | None:
-        note = self.read(CHECKPOINT, MAX_CHECKPOINT_BYTES)
-        return None if note is None else open_checkpoint(note, verifier)
-
-    def claim(self, verifier: NoteVerifier) -> "FolderClaim":
+    def claim(self, signer: NoteSigner) -> "FolderClaim":
         # The folder alone guards the payloads inside it, so that one chmod shares the log.
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         (self.root / _DRAFTS).mkdir(parents=True, exist_ok=True)
@@ -70,7 +55,7 @@ class Folder:
                 fcntl.flock(held.enter_context((self.root / _LOCK).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise LogBusy(f"another collector is writing the log in {self.root}") from None
-            return FolderClaim(self, self._committed(verifier), held.pop_all())
+            return FolderClaim(self, self._committed(signer.verifier), held.pop_all())
 
     def _committed(self, verifier: NoteVerifier) -> Checkpoint | None:
         head = self.head(verifier)

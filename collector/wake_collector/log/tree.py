@@ -87,10 +87,12 @@ class Tree:
         )
 
     def _candidates(self, tile: Tile) -> Iterator[bytes]:
+        """All that may be the tile's true content. The caller stops at the one whose hashes fit."""
         if (content := self._current(tile)) is not None:
             yield content
-        for content in self._storage.versions(tile.path, tile.max_bytes):
-            self.restored.add(tile.path)
+        self.restored.add(tile.path)
+        yield from self._storage.versions(tile.path, tile.max_bytes)
+        if tile.level == ENTRIES and tile.width < WIDTH and (content := self._storage.rebuild(tile, self._verifier)):
             yield content
 
     def _current(self, tile: Tile) -> bytes | None:

@@ -1,20 +1,18 @@
 """A log behind any static web server. It can only be read."""
 
 import ssl
-from collections.abc import Iterator
 from typing import NoReturn
 
 import httpx
 
-from wake_collector.log.checkpoint import CHECKPOINT, MAX_CHECKPOINT_BYTES, Checkpoint, open_checkpoint
 from wake_collector.log.errors import LogError
-from wake_collector.log.note import NoteVerifier
-from wake_collector.log.tiles import Tile
+from wake_collector.log.note import NoteSigner
+from wake_collector.log.storage import Storage
 
 TIMEOUT_SECONDS = 30
 
 
-class Web:
+class Web(Storage):
     def __init__(self, url: str) -> None:
         self.location = url
         try:
@@ -45,15 +43,5 @@ class Web:
         except httpx.HTTPError as error:
             raise LogError(f"can't read {where}: {error}") from None
 
-    def versions(self, path: str, limit: int) -> Iterator[bytes]:
-        return iter(())
-
-    def partials(self, tile: Tile) -> list[Tile]:
-        return []
-
-    def head(self, verifier: NoteVerifier) -> Checkpoint | None:
-        note = self.read(CHECKPOINT, MAX_CHECKPOINT_BYTES)
-        return None if note is None else open_checkpoint(note, verifier)
-
-    def claim(self, verifier: NoteVerifier) -> NoReturn:
+    def claim(self, signer: NoteSigner) -> NoReturn:
         raise LogError("a log at an http or https address can only be read: the collector needs a folder or an s3 URL")

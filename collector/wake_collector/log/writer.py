@@ -35,7 +35,7 @@ class LogWriter:
         self._usable = True
         with contextlib.ExitStack() as undo:
             try:
-                self._claim = storage.claim(signer.verifier)
+                self._claim = storage.claim(signer)
                 undo.callback(self._claim.close)
                 self._resume(storage)
             except LogDamaged as error:

@@ -1,0 +1,101 @@
+"""The few S3 calls that the log needs, under one prefix of one bucket."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import boto3
+import msgspec
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from wake_collector.log.errors import LogError
+
+CONNECTIONS = 16
+# Files that are soon superseded would otherwise stay, in every version, for the bucket's whole retention.
+SHORT_LOCK = timedelta(days=1)
+
+_SETTINGS = Config(
+    connect_timeout=5,
+    read_timeout=20,
+    retries={"mode": "standard", "max_attempts": 2},
+    max_pool_connections=CONNECTIONS,
+)
+_ABSENT = ("NoSuchKey", "NoSuchVersion")
+_CONFLICT = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+class Stored(msgspec.Struct, frozen=True):
+    """`age` is in seconds, by the server's clock alone."""
+
+    content: bytes
+    etag: str
+    age: float
+
+
+class Objects:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._bucket, _, prefix = url.partition("://")[2].partition("/")
+        self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        self._lock_mode: str | None = None
+        with self._explained("connect to"):
+            self._s3 = boto3.Session().client("s3", config=_SETTINGS)
+
+    def get(self, path: str, limit: int, version: str | None = None) -> Stored | None:
+        which: dict[str, Any] = {"VersionId": version} if version else {}
+        with self._explained(f"read {path} from", _ABSENT):
+            reply = self._s3.get_object(Bucket=self._bucket, Key=self._prefix + path, **which)
+            now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
+            with contextlib.closing(reply["Body"]) as body:
+                # Only a read to the end notices a broken transfer, which must not pass for a changed file.
+                content = body.read(limit + 1 if reply["ContentLength"] > limit else None)
+            return Stored(content, reply["ETag"], (now - reply["LastModified"]).total_seconds())
+        return None
+
+    def put(self, path: str, content: bytes, *, over: str | None, short_lived: bool = False) -> str | None:
+        """Writes only over the ETag `over`, or only where nothing is. Returns the new ETag, or None on a conflict."""
+        terms: dict[str, Any] = {"IfMatch": over} if over else {"IfNoneMatch": "*"}
+        if short_lived and self._lock_mode:
+            terms |= {"ObjectLockMode": self._lock_mode, "ObjectLockRetainUntilDate": datetime.now(UTC) + SHORT_LOCK}
+        with self._explained(f"write {path} to", _CONFLICT):
+            return self._s3.put_object(Bucket=self._bucket, Key=self._prefix + path, Body=content, **terms)["ETag"]
+        return None
+
+    def history(self, prefix: str, *, after: str = "") -> Iterator[tuple[str, list[str]]]:
+        """Each path in order, hidden by a delete marker or not, with the ids of its versions from newest to oldest."""
+        start: dict[str, Any] = {"KeyMarker": self._prefix + after} if after else {}
+        pages = self._s3.get_paginator("list_object_versions").paginate(
+            Bucket=self._bucket, Prefix=self._prefix + prefix, PaginationConfig={"PageSize": 20}, **start
+        )
+        with self._explained(f"list {prefix} in"):
+            versions = (version for page in pages for version in page.get("Versions", ()))
+            for key, group in itertools.groupby(versions, lambda version: version["Key"]):
+                yield key.removeprefix(self._prefix), [version["VersionId"] for version in group]
+
+    def hide(self, prefix: str) -> None:
+        """Puts delete markers, which let the bucket's lifecycle rule remove the files once their lock has ended."""
+        with self._explained(f"delete {prefix} from"):
+            if files := self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + prefix).get("Contents"):
+                self._s3.delete_objects(Bucket=self._bucket, Delete={"Objects": [{"Key": f["Key"]} for f in files]})
+
+    def learn_lock(self) -> bool:
+        """Whether the bucket locks each new object by itself."""
+        with self._explained("read the object lock settings of", ("ObjectLockConfigurationNotFoundError",)):
+            settings = self._s3.get_object_lock_configuration(Bucket=self._bucket)["ObjectLockConfiguration"]
+            self._lock_mode = settings.get("Rule", {}).get("DefaultRetention", {}).get("Mode")
+        return self._lock_mode is not None
+
+    @contextlib.contextmanager
+    def _explained(self, action: str, expected: tuple[str, ...] = ()) -> Iterator[None]:
+        try:
+            yield
+        except ClientError as error:
+            detail = error.response.get("Error", {})
+            if detail.get("Code") not in expected:
+                raise LogError(f"can't {action} {self.url}: {detail.get('Code')}: {detail.get('Message')}") from None
+        except (BotoCoreError, ValueError) as error:
+            raise LogError(f"can't {action} {self.url}: {error}") from None

@@ -1,0 +1,76 @@
+"""Reading a bucket so that overwrites and delete markers change nothing."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from wake_collector.log.bucket.claim import BucketClaim
+from wake_collector.log.bucket.commits import Commit, newest_commits
+from wake_collector.log.bucket.lease import Lease
+from wake_collector.log.bucket.objects import Objects
+from wake_collector.log.checkpoint import (
+    CHECKPOINT,
+    MAX_CHECKPOINT_BYTES,
+    Checkpoint,
+    checkpoint_or_none,
+    open_checkpoint,
+)
+from wake_collector.log.errors import LogDamaged
+from wake_collector.log.note import NoteSigner, NoteVerifier
+from wake_collector.log.storage import Storage
+from wake_collector.log.tiles import Tile
+
+logger = logging.getLogger(__name__)
+
+
+class Bucket(Storage):
+    def __init__(self, url: str) -> None:
+        self.location = url
+        self._objects = Objects(url)
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        stored = self._objects.get(path, limit)
+        return stored.content if stored else None
+
+    def versions(self, path: str, limit: int) -> Iterator[bytes]:
+        first, versions = next(self._objects.history(path), ("", []))
+        for version in reversed(versions) if first == path else ():
+            if stored := self._objects.get(path, limit, version):
+                yield stored.content
+
+    def rebuild(self, bundle: Tile, verifier: NoteVerifier) -> bytes | None:
+        content = b""
+        for commit in newest_commits(self._objects, verifier, below=bundle.first_index + bundle.width):
+            content = commit.added + content
+            if commit.added and not commit.offset:
+                return content
+            if commit.start < bundle.first_index:
+                break
+        return None
+
+    def head(self, verifier: NoteVerifier) -> Checkpoint | None:
+        return self._head_after(next(newest_commits(self._objects, verifier), None), verifier)
+
+    def claim(self, signer: NoteSigner) -> BucketClaim:
+        is_locked = self._objects.learn_lock()
+        with contextlib.ExitStack() as undo:
+            lease = Lease(self._objects)
+            undo.callback(lease.release)
+            last = next(newest_commits(self._objects, signer.verifier), None)
+            head = self._head_after(last, signer.verifier)
+            if head is None and any(any(self._objects.history(folder)) for folder in ("commit/", "tile/")):
+                raise LogDamaged("it has files but no checkpoint signed by this key", CHECKPOINT)
+            if last and head and head.note != last.note:
+                raise LogDamaged("its checkpoint is ahead of its commits, so the newest commits were removed")
+            if not is_locked:
+                logger.warning("%s has no default object lock retention: whoever may delete there can erase it", self)
+            undo.pop_all()
+        return BucketClaim(self._objects, signer, lease, head, last.turn + 1 if last else 0)
+
+    def _head_after(self, last: Commit | None, verifier: NoteVerifier) -> Checkpoint | None:
+        # A plain copy of a folder has no commits.
+        if last is None:
+            return super().head(verifier)
+        committed = open_checkpoint(last.note, verifier, last.path)
+        published = checkpoint_or_none(self.read(CHECKPOINT, MAX_CHECKPOINT_BYTES), verifier)
+        return published if published and published.size > committed.size else committed
