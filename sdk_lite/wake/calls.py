@@ -1,0 +1,145 @@
+"""An event from its beginning to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from time import time_ns
+from typing import TYPE_CHECKING, Any
+
+from wake import events
+from wake.events import Event, new_event_id
+from wake.linking import Link
+from wake.payloads import plain, to_payload
+from wake.scope import entered, next_order
+from wake.steps import MAX_PARENTS, Step, descend
+
+if TYPE_CHECKING:
+    from wake.runs import Run
+    from wake.stop import Refusal
+
+
+class Call:
+    """An event that has its id and parents, and is recorded when it ends.
+
+    As a context manager it is the current event, and ends with `output`, or with the error that left the block.
+    `attributes`, `fields` (of the payload) and `origins` can be changed until then.
+    """
+
+    __slots__ = (
+        "_outer",
+        "attributes",
+        "ended",
+        "fields",
+        "name",
+        "order",
+        "origins",
+        "output",
+        "run",
+        "start_ns",
+        "step",
+    )
+
+    def __init__(
+        self,
+        run: Run,
+        kind: str,
+        name: str,
+        parents: Iterable[Step | None] = (),
+        origins: tuple[str, ...] = (),
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        parent_ids, upstream = descend(parents)
+        event_id = new_event_id()
+        self.run = run
+        self.name = name
+        self.step = Step(event_id, upstream, parent_ids, run.place)
+        self.origins = origins
+        self.attributes = {events.EVENT_ID: event_id, events.KIND: kind, **run.attributes, **(attributes or {})}
+        self.fields: dict[str, object] = {}
+        self.output: object = None
+        self.ended = False
+        self.order = next_order()
+        self.start_ns = time_ns()
+
+    @property
+    def id(self) -> str:
+        return self.step.id
+
+    @property
+    def span_id(self) -> str:
+        event_id = self.step.id
+        return event_id[:4] + event_id[24:]
+
+    def link(self) -> Link:
+        return Link(self.run.trace.id, self.span_id, (self.step.id,))
+
+    def follow(self, parents: Iterable[Step | None]) -> None:
+        """Adds parents that were learnt after the call began."""
+        parent_ids, upstream = descend(parents)
+        self.step.parents = tuple(dict.fromkeys((*self.step.parents, *parent_ids)))[-MAX_PARENTS:]
+        self.step.upstream |= upstream
+
+    def end(self, output: object = None, *, text: object = None) -> Step:
+        """Records the event with this output. Later inputs are searched for `text`, if given, and else for it."""
+        if not self.ended and output is not None:
+            self.fields["output"] = output
+        return self.record(output if text is None else text)
+
+    def fail(self, error: object) -> Step:
+        described = f"{type(error).__name__}: {_message(error)}" if isinstance(error, BaseException) else error
+        self.fields["error"] = described
+        return self.record()
+
+    def refuse(self, refusal: Refusal) -> Step:
+        """Records the call as denied. It never ran, so nothing entered."""
+        self.attributes[events.KIND] = events.DENIED
+        self.attributes[events.HALT_ID] = refusal.halt_id
+        self.origins = ()
+        self.fields["output"] = refusal.text
+        return self.record()
+
+    def record(self, text: object = None) -> Step:
+        """Records the event as it stands, once. Never raises."""
+        step, run = self.step, self.run
+        if self.ended:
+            return step
+        self.ended = True
+        try:
+            attributes = self.attributes
+            if step.parents:
+                attributes[events.PARENTS] = step.parents
+            if self.origins:
+                attributes[events.ORIGINS] = self.origins
+                if not step.upstream.issuperset(self.origins):
+                    step.upstream = step.upstream.union(self.origins)
+            payload = to_payload(self.fields)
+            run.recorder.put(
+                Event(self.name, run.trace.id, self.span_id, self.start_ns, time_ns(), attributes, payload, run.span_id)
+            )
+            run.ended_step(step, attributes[events.KIND])
+            if text is not None:
+                run.trace.outputs.add(step, text)
+        except Exception as error:
+            run.recorder.count_failure(error)
+        return step
+
+    def __enter__(self) -> Call:
+        self._outer = entered.get()
+        entered.set(self)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # Not a reset by token, which raises when a generator is closed in another context than it began in.
+        if entered.get() is self:
+            entered.set(self._outer)
+        if error is None:
+            self.end(self.output)
+        else:
+            self.fail(error)
+
+
+def _message(error: BaseException) -> object:
+    try:
+        return str(error)
+    except Exception:
+        return plain(error)

@@ -1,0 +1,157 @@
+"""Parents by content: which earlier outputs of a trace appear in a new input.
+
+The latest outputs are searched for directly. Older ones are filed under a pair of words from their middle, and only
+those whose pair is in the input are searched for, so a step's cost follows its input and not the length of the run.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import OrderedDict, deque
+from itertools import islice, pairwise
+from typing import Any, Final
+
+from wake.payloads import plain
+from wake.process import index_lock
+from wake.steps import Place, Step
+
+MIN_OUTPUT_CHARACTERS: Final = 24
+MIN_ARGUMENT_CHARACTERS: Final = 12
+RECENT_TEXTS: Final = 32
+MAX_TEXTS: Final = 16_384
+MAX_CHARACTERS: Final = 32 << 20
+MAX_TEXTS_PER_PAIR: Final = 32
+MAX_RUNS_PER_TEXT: Final = 1024
+MAX_VALUES: Final = 10_000
+MAX_TEXTS_PER_OUTPUT: Final = 16
+ANCHOR_CHARACTERS: Final = 400
+
+_Pair = tuple[str, str]
+_NO_PAIR: Final = ("", "")
+_words = re.compile(r"\w+").findall
+_ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{4}|[nrt"'\\])""")
+_ESCAPED: Final = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+def texts_in(value: object) -> list[str]:
+    """The strings inside a value."""
+    if type(value) is str:
+        return [value]
+    texts: list[str] = []
+    values: list[Any] = [value]
+    for item in islice(values, MAX_VALUES):
+        if isinstance(item, str):
+            texts.append(item)
+        elif isinstance(item, dict):
+            values += item.values()
+        elif isinstance(item, (list, tuple)):
+            values += item
+        elif item is not None and not isinstance(item, (int, float, bytes)):
+            values.append(plain(getattr(item, "__dict__", item)))
+    return texts
+
+
+class Outputs:
+    def __init__(self) -> None:
+        self._steps: dict[str, dict[Place, Step]] = {}
+        self._recent: OrderedDict[str, None] = OrderedDict()
+        self._older: OrderedDict[str, _Pair] = OrderedDict()
+        self._by_pair: dict[_Pair, deque[str]] = {}
+        self._characters = 0
+
+    def add(self, step: Step, output: object) -> None:
+        texts = [output.strip()] if type(output) is str else _output_texts(output)
+        with index_lock:
+            for text in texts:
+                if len(text) < MIN_OUTPUT_CHARACTERS:
+                    continue
+                steps = self._steps.get(text)
+                if steps is None:
+                    steps = self._steps[text] = {}
+                    self._characters += len(text)
+                elif len(steps) >= MAX_RUNS_PER_TEXT:
+                    del steps[next(iter(steps))]
+                steps[step.place] = step
+                self._recent[text] = None
+                self._recent.move_to_end(text)
+                if len(self._recent) > RECENT_TEXTS:
+                    self._file(self._recent.popitem(last=False)[0])
+
+    def within(self, texts: list[str], place: Place) -> list[Step]:
+        """The steps whose output is in one of the texts."""
+        whole = "\0".join(texts)
+        if len(whole) < MIN_OUTPUT_CHARACTERS or not self._steps:
+            return []
+        if "\\" in whole:
+            # An output that was put in a prompt as JSON, or by repr.
+            whole += "\0" + _ESCAPE.sub(_unescape, whole)
+        with index_lock:
+            candidates = list(self._recent)
+            if self._by_pair:
+                for pair in filter(self._by_pair.__contains__, dict.fromkeys((_NO_PAIR, *pairwise(_words(whole))))):
+                    candidates += self._by_pair[pair]
+            return [step for text in candidates if text in whole for step in self._visible(text, place)]
+
+    def around(self, texts: list[str], place: Place) -> list[Step]:
+        """The latest step whose output holds every one of the texts, as a plan holds a tool's arguments."""
+        if sum(map(len, texts)) < MIN_ARGUMENT_CHARACTERS:
+            return []
+        longest = max(texts, key=len)
+        with index_lock:
+            for output in reversed([text for text in self._recent if longest in text]):
+                if all(text in output for text in texts) and len(steps := self._visible(output, place)) == 1:
+                    return steps
+        return []
+
+    def _visible(self, text: str, place: Place) -> list[Step]:
+        """When several runs gave the same text, the run's own is the one that it read."""
+        steps = self._steps[text]
+        if own := steps.get(place):
+            return [own]
+        return [step for step in steps.values() if step.visible_from(place)]
+
+    def _file(self, text: str) -> None:
+        if text in self._older:
+            return
+        pair = self._older[text] = self._rarest_pair(text)
+        texts = self._by_pair.setdefault(pair, deque())
+        texts.append(text)
+        if len(texts) > MAX_TEXTS_PER_PAIR:
+            self._forget(texts[0])
+        while self._older and (len(self._older) > MAX_TEXTS or self._characters > MAX_CHARACTERS):
+            self._forget(next(iter(self._older)))
+
+    def _rarest_pair(self, text: str) -> _Pair:
+        start = max(0, (len(text) - ANCHOR_CHARACTERS) // 2)
+        # The first and last words may run into their neighbours in a prompt.
+        pairs = list(pairwise(_words(text, start, start + ANCHOR_CHARACTERS)[1:-1]))
+        for pair in pairs:
+            if pair not in self._by_pair:
+                return pair
+        return min(pairs, key=lambda pair: len(self._by_pair[pair]), default=_NO_PAIR)
+
+    def _forget(self, text: str) -> None:
+        pair = self._older.pop(text)
+        self._by_pair[pair].remove(text)
+        if not self._by_pair[pair]:
+            del self._by_pair[pair]
+        if text not in self._recent:
+            del self._steps[text]
+            self._characters -= len(text)
+
+
+def _output_texts(output: object) -> list[str]:
+    texts = [text.strip() for text in texts_in(output) if len(text) >= MIN_OUTPUT_CHARACTERS]
+    if not texts and output and isinstance(output, (dict, list)):
+        # A record of short fields is long enough only as a whole, in the forms that a prompt gives it.
+        try:
+            return [repr(output), json.dumps(output)]
+        except Exception:
+            return []
+    return sorted(texts, key=len)[-MAX_TEXTS_PER_OUTPUT:]
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    code = escape[1]
+    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)

@@ -1,0 +1,57 @@
+"""Links from the current event to calls that leave the process, and from those that arrive to the runs they start."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from wake.calls import Call
+from wake.linking import NO_LINK, PARENTS_HEADER, TRACEPARENT, Link, read_link
+from wake.scope import Received, current, entered
+from wake.steps import Step
+
+
+def headers() -> dict[str, str]:
+    """The HTTP headers that link a request to the current event, or {} outside a recorded call."""
+    return _outgoing().headers()
+
+
+def meta() -> dict[str, Any]:
+    """The same link for MCP's `_meta` or an A2A message's `metadata`."""
+    return _outgoing().metadata()
+
+
+@contextmanager
+def received(headers: Mapping[str, str] | None = None, metadata: object = None) -> Iterator[None]:
+    """A run that starts in the block joins the sender's trace, and descends from the events that the request names."""
+    scope, outer = Received(_read(headers, metadata)), entered.get()
+    entered.set(scope)
+    try:
+        yield
+    finally:
+        if entered.get() is scope:
+            entered.set(outer)
+
+
+def replied(headers: Mapping[str, str] | None = None, metadata: object = None) -> None:
+    """Makes the events that a reply names parents of the step that reads the current call's result."""
+    if call := open_call():
+        for parent in _read(headers, metadata).parents:
+            call.step.bring(Step(parent))
+
+
+def open_call() -> Call | None:
+    """The current call. A task that outlives the call that started it isn't part of that call any more."""
+    scope = current()
+    return scope if isinstance(scope, Call) and not scope.ended else None
+
+
+def _outgoing() -> Link:
+    call = open_call()
+    return call.link() if call else NO_LINK
+
+
+def _read(headers: Mapping[str, str] | None, metadata: object) -> Link:
+    fields = {str(name).lower(): value for name, value in (headers or {}).items() if isinstance(value, str)}
+    return read_link(fields.get(TRACEPARENT), fields.get(PARENTS_HEADER), metadata)

@@ -1,0 +1,62 @@
+"""What the running code is inside of: a run, a call, or the handling of a received message."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from wake.content import Outputs
+from wake.events import new_span_id, new_trace_id
+from wake.linking import Link
+from wake.steps import Step
+
+if TYPE_CHECKING:
+    from wake.calls import Call
+    from wake.runs import Run
+
+next_order = itertools.count().__next__
+
+
+class Trace:
+    """This process's part of a trace. `last` is the step that ended last."""
+
+    def __init__(self, trace_id: str = "") -> None:
+        self.id = trace_id or new_trace_id()
+        self.outputs = Outputs()
+        self.last: Step | None = None
+
+
+class Received:
+    """The handling of a message from another process, which came with this link."""
+
+    def __init__(self, link: Link) -> None:
+        self.order = next_order()
+        self.trace = Trace(link.trace_id)
+        self.span_id = link.span_id
+        self.id = new_span_id()
+        self.parents = tuple(Step(parent) for parent in link.parents)
+
+    def link(self) -> Link:
+        """For a reply: it names the last step, or else passes on the link that came."""
+        last = self.trace.last
+        steps = (last, *last.brought) if last else self.parents
+        return Link(self.trace.id, self.span_id or self.id, tuple(step.id for step in steps))
+
+
+entered: ContextVar[Run | Call | Received | None] = ContextVar("wake.scope", default=None)
+
+# A framework calls its hooks in other contexts than the code that they are about, so its adapter can't set `entered`.
+# It adds a function here that finds the scope from the framework's own context.
+locators: list[Callable[[], Run | Call | None]] = []
+
+
+def current() -> Run | Call | Received | None:
+    """The innermost scope, which is the one that began last."""
+    innermost = entered.get()
+    for locate in locators:
+        found = locate()
+        if found is not None and (innermost is None or found.order > innermost.order):
+            innermost = found
+    return innermost
