@@ -11,47 +11,72 @@ from wake.events import PAYLOAD, Event
 
 TRACES_PATH: Final = "/v1/traces"
 CONTENT_TYPE: Final = "application/json"
+LOG_SIZE_HEADER: Final = "wake-log-size"
+"""On an answer, it shows that a Wake collector has logged the request, and not some other OTLP receiver."""
 
+
+# Structs are built and encoded several times faster than dicts.
+class _Text(msgspec.Struct, rename="camel", gc=False):
+    string_value: str
+
+
+class _Pair(msgspec.Struct, gc=False):
+    key: str
+    value: object
+
+
+class _Span(msgspec.Struct, rename="camel", gc=False):
+    trace_id: str
+    span_id: str
+    parent_span_id: str
+    name: str
+    start_time_unix_nano: str
+    end_time_unix_nano: str
+    attributes: list[_Pair]
+
+
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _encode = msgspec.json.Encoder().encode
 
 
 def encode_span(event: Event) -> bytes:
-    attributes = [{"key": key, "value": _any_value(value)} for key, value in event.attributes.items()]
+    attributes = _pairs(event.attributes)
     if event.payload is not None:
-        attributes.append({"key": PAYLOAD, "value": _payload_value(event.payload)})
-    return _encode(
-        {
-            "traceId": event.trace_id,
-            "spanId": event.span_id,
-            "parentSpanId": event.parent_span_id,
-            "name": event.name,
-            "startTimeUnixNano": str(event.start_ns),
-            "endTimeUnixNano": str(event.end_ns),
-            "attributes": attributes,
-        }
-    )
+        attributes.append(_Pair(PAYLOAD, _payload_value(event.payload)))
+    start, end = str(event.start_ns), str(event.end_ns)
+    return _encode(_Span(event.trace_id, event.span_id, event.parent_span_id, event.name, start, end, attributes))
 
 
 def encode_request(spans: Iterable[bytes]) -> bytes:
     return b'{"resourceSpans":[{"scopeSpans":[{"scope":{"name":"wake"},"spans":[%b]}]}]}' % b",".join(spans)
 
 
-def _payload_value(payload: bytes) -> dict[str, Any]:
+def _pairs(attributes: dict[str, Any]) -> list[_Pair]:
+    return [_Pair(key, _Text(value) if type(value) is str else _any_value(value)) for key, value in attributes.items()]
+
+
+def _payload_value(payload: bytes) -> object:
     try:
-        return {"stringValue": payload.decode()}
+        return _Text(payload.decode())
     except UnicodeDecodeError:
         return {"bytesValue": payload}
 
 
-def _any_value(value: object) -> dict[str, Any]:
-    if isinstance(value, str):
-        return {"stringValue": value}
+def _any_value(value: object) -> object:
+    if isinstance(value, (list, tuple)):
+        return {"arrayValue": {"values": [_Text(item) if type(item) is str else _any_value(item) for item in value]}}
     if isinstance(value, bool):
         return {"boolValue": value}
     if isinstance(value, int):
         return {"intValue": str(value)}
-    if isinstance(value, (list, tuple)):
-        return {"arrayValue": {"values": [_any_value(item) for item in value]}}
+    if isinstance(value, str):
+        return _Text(str.__str__(value))
     if isinstance(value, float):
-        return {"doubleValue": value}
+        return {"doubleValue": _NOT_FINITE.get(str(value), value)}
+    if isinstance(value, bytes):
+        return {"bytesValue": value}
+    if isinstance(value, dict):
+        return {"kvlistValue": {"values": _pairs(value)}}
+    if value is None:
+        return {}
     raise TypeError(f"an attribute can't hold a {type(value).__name__}")

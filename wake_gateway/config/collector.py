@@ -1,23 +1,72 @@
 """The [collector] and [spool] tables."""
 
 from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
 
-from wake_gateway.config.values import Address, Section
+import msgspec
+
+from wake_gateway.config.values import Address, Name, Section
+
+MIN_SPOOL_BYTES = 16 << 10
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class CollectorSettings(Section, frozen=True):
     listen: Address = Address("127.0.0.1:4318")
-    url: str | None = None
+    url: str | tuple[str, ...] | None = None
     tls: bool | None = None
     certificate: Path | None = None
     key: Path | None = None
     metrics_listen: Address | None = None
+    gateways: tuple[Name, ...] = ()
+    sender_events_per_second: Positive = 1000
+    sender_bytes_per_second: Positive = 8 << 20
+    forward_url: str | None = None
+    forward_headers: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    forward_ca: Path | None = None
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("certificate and key go together: set both or neither")
+        for url in self.endpoints:
+            _check_url("url", url)
+        if self.forward_url is not None:
+            _check_url("forward_url", self.forward_url)
+            if _base(self.forward_url) in self.endpoints:
+                raise ValueError("forward_url is the collector's own address")
+        for name, value in self.forward_headers.items():
+            if not (name + value).isprintable():
+                raise ValueError(f"forward_headers: {name!r} holds a line break or another control character")
+        for gateway in self.gateways:
+            if not gateway.startswith("spiffe://") or "*" in gateway:
+                raise ValueError(f'gateways: {gateway!r} is not a SPIFFE ID, such as "spiffe://example.org/gateway"')
+
+    @property
+    def speaks_tls(self) -> bool:
+        return self.listen.speaks_tls(True if self.tls is None and self.certificate else self.tls)
+
+    @property
+    def endpoints(self) -> tuple[str, ...]:
+        """Where the gateway sends its events: to whichever of these holds the log."""
+        urls = (self.url,) if isinstance(self.url, str) else self.url or (self.listen.url(self.speaks_tls),)
+        return tuple(map(_base, urls))
 
     @property
     def endpoint(self) -> str:
-        """Where the gateway sends its events."""
-        return (self.url or self.listen.url(self.tls)).rstrip("/")
+        return self.endpoints[0]
 
 
 class SpoolSettings(Section, frozen=True):
-    max_bytes: int = 1 << 30
+    max_bytes: Annotated[int, msgspec.Meta(ge=MIN_SPOOL_BYTES)] = 1 << 30
+
+
+def _base(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1/traces")
+
+
+def _check_url(key: str, url: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or "@" in parts.netloc:
+        raise ValueError(f'{key} must be an http or https URL with no password, such as "https://wake.example:4318"')

@@ -1,0 +1,1 @@
+"""The collector: takes spans over OTLP, judges and signs them, and logs each once."""

@@ -1,0 +1,78 @@
+"""Hands batches to whichever collector holds the log."""
+
+import io
+import ssl
+import time
+from collections.abc import Callable, Sequence
+
+import aiohttp
+import msgspec
+
+from wake.otlp import CONTENT_TYPE, LOG_SIZE_HEADER, TRACES_PATH
+from wake_collector.errors import WakeError
+from wake_collector.intake.answer import Answer
+from wake_collector.record.introduction import HEADER, introduce
+from wake_collector.record.signing import SvidSigner
+
+CONNECT_SECONDS = 3.0
+ANSWER_SECONDS = 60.0
+MAX_ANSWER_BYTES = 8 << 10
+
+
+class ExportError(WakeError):
+    """No collector confirmed a batch."""
+
+
+class CollectorClient:
+    # On aiohttp, since httpx spends on one request what signing dozens of events costs.
+
+    def __init__(self, urls: Sequence[str], tls: Callable[[], ssl.SSLContext]) -> None:
+        self._urls = list(urls)
+        self._tls = tls
+        timeout = aiohttp.ClientTimeout(total=ANSWER_SECONDS, connect=CONNECT_SECONDS)
+        self._session = aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
+
+    async def send(self, body: bytes, signer: SvidSigner) -> Answer:
+        """Returns once the batch is durable. The collector that took the last one is tried first."""
+        failures = []
+        for _ in range(len(self._urls)):
+            try:
+                return await self._post(self._urls[0], body, signer)
+            except (ExportError, aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+                failures.append(f"{self._urls[0]}: {_explain(error)}")
+                self._urls.append(self._urls.pop(0))
+        raise ExportError("; ".join(failures))
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _post(self, url: str, body: bytes, signer: SvidSigner) -> Answer:
+        async with self._session.post(
+            url + TRACES_PATH,
+            data=io.BytesIO(body),
+            headers={"content-type": CONTENT_TYPE, HEADER: introduce(signer, time.time_ns())},
+            ssl=self._tls() if url.lower().startswith("https:") else True,
+            allow_redirects=False,
+        ) as response:
+            text = b""
+            while len(text) < MAX_ANSWER_BYTES and (more := await response.content.read(MAX_ANSWER_BYTES)):
+                text += more
+        if response.status != 200:
+            raise ExportError(f"it answered {response.status}: {_message(text)}")
+        # Any OTLP receiver answers 200, and 4318 is the usual port of them all.
+        if LOG_SIZE_HEADER not in response.headers:
+            raise ExportError("what answers there is not a Wake collector")
+        return msgspec.json.decode(text, type=Answer)
+
+
+def _message(text: bytes) -> str:
+    try:
+        return msgspec.json.decode(text, type=Answer).message
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return repr(text[:200])
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
+        return "nothing is listening there. Is `wake collector` running?"
+    return str(error) or "it did not answer in time"

@@ -1,0 +1,244 @@
+"""One gateway process's part of the spool: a folder that it holds a lock on.
+
+Records go end to end in segment files, each named by the position of its first byte. A record that settles a begun
+event always lies after it, and segments go oldest first, so a settled event never looks unsettled after a crash. A
+begun event whose call outlasts its segment moves, once, to a file of its own.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import secrets
+from bisect import bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from wake_collector.log.durable import sync_folder, write_synced
+from wake_gateway.capture import spool_records as records
+from wake_gateway.capture.spool_records import BEGUN, DAMAGED, FINISHED, Record, Tally
+
+PART_NAME = "[0-9a-f]" * (2 * records.MARKER_BYTES)
+
+_SEGMENT, _BEGUN, _TALLY = ".segment", ".begun", "tally"
+
+
+class Stretch(msgspec.Struct, frozen=True):
+    """The finished events up to position `end`, encoded."""
+
+    bodies: list[bytes]
+    end: int
+
+
+class Part:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.marker = bytes.fromhex(folder.name)
+        self.tally = Tally()
+        self.end = 0
+        self.size = 0
+        self.waiting = 0
+        self.begun: dict[bytes, tuple[int, int]] = {}
+        """Where the record of each call under way starts and ends."""
+        self._bases: list[int] = []
+        self._moved: dict[int, int] = {}
+        self._synced = 0
+        self._lock = self._tally_file = self._head = -1
+
+    @classmethod
+    def new(cls, spool: Path) -> Self:
+        return cls(spool / secrets.token_hex(records.MARKER_BYTES))
+
+    @classmethod
+    def adopt(cls, folder: Path) -> Self | None:
+        """The part of a gateway that has died, else None. It reads every record, so it blocks."""
+        part = cls(folder)
+        try:
+            part._take_lock(folder)
+            part._recover()
+        except (BlockingIOError, FileNotFoundError):
+            part.close()
+            return None
+        except BaseException:
+            part.close()
+            raise
+        return part
+
+    def claim(self) -> None:
+        """Makes the folder. It gets its name only once it is locked, or another gateway might adopt it."""
+        self.close()
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self.folder.with_name(f".{self.folder.name}")
+        draft.mkdir(mode=0o700, exist_ok=True)
+        self._take_lock(draft)
+        self._tally_file = os.open(draft / _TALLY, os.O_WRONLY | os.O_CREAT, 0o600)
+        os.write(self._tally_file, self.tally.pack())
+        draft.rename(self.folder)
+
+    def append(self, record: bytes, segment_bytes: int) -> None:
+        if self._head < 0 or self.end - self._bases[-1] >= segment_bytes:
+            self._start_segment()
+        offset = self.end - self._bases[-1]
+        written = os.pwrite(self._head, record, offset)
+        try:
+            while written < len(record):
+                written += os.pwrite(self._head, record[written:], offset + written)
+        except OSError:
+            os.ftruncate(self._head, offset)
+            raise
+        self.end += written
+        self.size += written
+
+    def read(self, position: int, most: int, *, large: bool = False) -> Stretch:
+        """Up to `most` events. Unless `large` it is quick, and makes no headway at an event that would take long."""
+        bases = self._bases
+        index = bisect_right(bases, position)
+        stop = bases[index] if index < len(bases) else self.end
+        if index == 0:
+            return Stretch([], stop)
+        base, bodies, end = bases[index - 1], [], position
+        with contextlib.suppress(FileNotFoundError):
+            for record in self._records(base, _SEGMENT, position - base, stop - base, large=large):
+                end = base + record.end
+                if record.state == FINISHED:
+                    bodies.append(record.body)
+                if len(bodies) >= most or (large and end - position > records.READ_BYTES):
+                    break
+        return Stretch(bodies, stop if large and end == position else end)
+
+    def read_begun(self, start: int, end: int) -> Record | None:
+        base = start if start in self._moved else self._bases[bisect_right(self._bases, start) - 1]
+        suffix = _BEGUN if start in self._moved else _SEGMENT
+        with contextlib.suppress(FileNotFoundError):
+            found = self._records(base, suffix, start - base, end - base, large=True)
+            return next((record for record in found if record.state == BEGUN), None)
+        return None
+
+    def save_tally(self) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._tally_file, self.tally.pack(), 0)
+
+    def has_spent_segment(self) -> bool:
+        return len(self._bases) > 1 and self._bases[1] <= self.tally.confirmed
+
+    async def tidy(self) -> list[bytes]:
+        """Syncs what waits and deletes what the collector has. Returns the begun events that it could not keep."""
+        if self.tally.confirmed >= self.end:
+            self._close_head()
+        ends = [*self._bases[1:], self.end]
+        spent = [base for base, end in zip(self._bases, ends, strict=False) if end <= self.tally.confirmed]
+        unsynced = [base for base, end in zip(self._bases, ends, strict=False) if end > self._synced]
+        kept_from, end = ends[len(spent) - 1] if spent else 0, self.end
+        moving = {key: at for key, at in self.begun.items() if at[0] < kept_from and at[0] not in self._moved}
+        settled = self._moved.keys() - {start for start, _ in self.begun.values()}
+        if not (spent or unsynced or settled):
+            return []
+        failed = await asyncio.to_thread(self._settle, unsynced, moving, settled, spent)
+        self._synced = end
+        # A reader on another thread may hold the old list.
+        self._bases = self._bases[len(spent) :]
+        self._moved |= {start: end - start for key, (start, end) in moving.items() if key not in failed}
+        self._moved = {start: size for start, size in self._moved.items() if start not in settled}
+        self._measure()
+        return [key for key in failed if self.begun.get(key) == moving[key] and self.begun.pop(key)]
+
+    def remove(self) -> None:
+        """Deletes a part whose every event is elsewhere."""
+        for path in (*self._files(_BEGUN), *self._files(_SEGMENT), self.folder / _TALLY):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+        self.close()
+
+    def close(self) -> None:
+        self._close_head()
+        for descriptor in (self._tally_file, self._lock):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._tally_file = self._lock = -1
+
+    def _settle(
+        self, unsynced: list[int], moving: dict[bytes, tuple[int, int]], settled: set[int], spent: list[int]
+    ) -> set[bytes]:
+        failed = {key for key, (start, end) in moving.items() if not self._move(start, end)}
+        syncing = [self._path(base, _SEGMENT) for base in unsynced if base not in spent]
+        for path in syncing:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                os.fsync(file.fileno())
+        if syncing or moving:
+            with contextlib.suppress(FileNotFoundError):
+                sync_folder(self.folder)
+        for start in settled:
+            self._path(start, _BEGUN).unlink(missing_ok=True)
+        for base in spent:
+            self._path(base, _SEGMENT).unlink(missing_ok=True)
+        return failed
+
+    def _move(self, start: int, end: int) -> bool:
+        path = self._path(start, _BEGUN)
+        try:
+            path.unlink(missing_ok=True)
+            if record := self.read_begun(start, end):
+                write_synced(path, records.pack(self.marker, BEGUN, record.event_id, record.body), 0o600)
+        except OSError:
+            path.unlink(missing_ok=True)
+            return False
+        return record is not None
+
+    def _recover(self) -> None:
+        self.tally = Tally.read(self.folder / _TALLY)
+        self._tally_file = os.open(self.folder / _TALLY, os.O_WRONLY | os.O_CREAT, 0o600)
+        for path in (*self._files(_BEGUN), *self._files(_SEGMENT)):
+            base, size, is_whole = int(path.stem, 16), path.stat().st_size, False
+            for record in self._records(base, path.suffix, 0, size, large=True):
+                self._replay(record, base)
+                is_whole = record.state == BEGUN
+            if path.suffix == _SEGMENT:
+                self._bases.append(base)
+                self.end = base + size
+            elif is_whole:
+                self._moved[base] = size
+        self._measure()
+
+    def _replay(self, record: Record, base: int) -> None:
+        if record.state == BEGUN:
+            self.begun[record.event_id] = (base + record.start, base + record.end)
+        elif record.state != DAMAGED:
+            self.begun.pop(record.event_id, None)
+        # A torn record costs no event if its call never went, or if the call's begun event stands in for it.
+        is_loss = record.state == DAMAGED and record.body[0] != BEGUN and record.event_id not in self.begun
+        if (record.state == FINISHED or is_loss) and base + record.start >= self.tally.confirmed:
+            self.waiting += 1
+
+    def _start_segment(self) -> None:
+        self._close_head()
+        if not self.folder.exists():
+            self.claim()
+        # Every segment holds a byte's worth of positions, so that an empty one's name is never used again.
+        self.end += bool(self._bases) and self._bases[-1] == self.end
+        self._head = os.open(self._path(self.end, _SEGMENT), os.O_WRONLY | os.O_CREAT, 0o600)
+        self._bases = [*self._bases, self.end]
+
+    def _close_head(self) -> None:
+        if self._head >= 0:
+            head, self._head = self._head, -1
+            os.close(head)
+
+    def _take_lock(self, folder: Path) -> None:
+        self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _measure(self) -> None:
+        self.size = (self.end - self._bases[0] if self._bases else 0) + sum(self._moved.values())
+
+    def _records(self, base: int, suffix: str, start: int, stop: int, *, large: bool) -> Iterator[Record]:
+        return records.read_records(self._path(base, suffix), self.marker, start, stop, large=large)
+
+    def _files(self, suffix: str) -> list[Path]:
+        return sorted(self.folder.glob("[0-9a-f]" * 16 + suffix))
+
+    def _path(self, position: int, suffix: str) -> Path:
+        return self.folder / f"{position:016x}{suffix}"
