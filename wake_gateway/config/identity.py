@@ -1,12 +1,48 @@
 """The [identity] and [agents] tables."""
 
+import ipaddress
+import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from wake_gateway.config.values import Name, Section
+from wake_gateway.config.values import Duration, Name, Section
+
+SPIFFE_ID = re.compile(r"spiffe://([a-z0-9._-]+)(?:/(?!\.\.?(?:/|$))[A-Za-z0-9._-]+)+")
+MIN_SVID_SECONDS = 2
 
 
 class Agent(Section, frozen=True):
     identities: tuple[Name, ...] = ()
+
+    def __post_init__(self) -> None:
+        for identity in self.identities:
+            check_name("identities", identity)
+
+
+class IssuerSettings(Section, frozen=True):
+    issuer: Name
+    identities: tuple[Name, ...]
+    audience: Name | None = None
+    jwks_url: str | None = None
+    jwks_file: Path | None = None
+    ca: Path | None = None
+    refresh: Duration = Duration("5m")
+
+    def __post_init__(self) -> None:
+        if self.issuer.lower().startswith("spiffe:"):
+            raise ValueError(f"issuer: {self.issuer} is a trust domain, whose keys come with identity.workload_api")
+        if not self.identities:
+            raise ValueError('identities: list whom this issuer may name, as ["support", "user-*"]')
+        for pattern in self.identities:
+            if "*" in pattern[:-1]:
+                raise ValueError(f"identities: {pattern!r} may have * only at its end")
+            if not pattern.endswith("*"):
+                check_name("identities", pattern)
+        if self.jwks_file and (self.jwks_url or self.ca):
+            raise ValueError("jwks_file holds the keys, so jwks_url and ca would mean nothing: remove one or the other")
+        if not self.jwks_file and not is_safe_for_keys(self.jwks_url or self.issuer):
+            key = "jwks_url" if self.jwks_url else "without jwks_url or jwks_file, issuer"
+            raise ValueError(f"{key} must be an https URL (http will do on loopback), since keys are fetched from it")
 
 
 class IdentitySettings(Section, frozen=True):
@@ -14,4 +50,60 @@ class IdentitySettings(Section, frozen=True):
     svid: Path | None = None
     key: Path | None = None
     bundle: Path | None = None
+    jwt_bundle: Path | None = None
+    svid_ttl: Duration = Duration("1h")
+    audience: Name = "wake"
+    client_ca: Path | None = None
+    collector_ca: Path | None = None
     operators: tuple[Name, ...] = ()
+    gateways: tuple[Name, ...] = ()
+    collectors: tuple[Name, ...] = ()
+    issuers: tuple[IssuerSettings, ...] = ()
+
+    def __post_init__(self) -> None:
+        files = (self.svid, self.key, self.bundle)
+        if any((*files, self.jwt_bundle)) and not all(files):
+            raise ValueError("svid, key and bundle go together, and jwt_bundle with them: set all three or none")
+        if self.workload_api is not None and self.svid:
+            raise ValueError("workload_api and svid are two sources for one SVID: keep one")
+        if self.workload_api is not None and not self.workload_api.startswith(("unix:/", "/")):
+            raise ValueError('workload_api must be a Unix socket\'s full path, as "unix:///run/spire/agent.sock"')
+        if self.svid_ttl.seconds < MIN_SVID_SECONDS:
+            raise ValueError(f"svid_ttl must be at least {MIN_SVID_SECONDS}s: certificates count whole seconds")
+        for key in ("operators", "gateways", "collectors"):
+            for spiffe_id in getattr(self, key):
+                check_spiffe_id(key, spiffe_id)
+        for spiffe_id in set(self.operators) & {*self.gateways, *self.collectors}:
+            raise ValueError(f"operators: {spiffe_id} is a gateway or a collector. Give operators IDs of their own")
+        names = [each.issuer for each in self.issuers]
+        if len(set(names)) < len(names):
+            raise ValueError(f"issuers: {max(names, key=names.count)} is listed twice")
+
+    @property
+    def uses_spire(self) -> bool:
+        return self.workload_api is not None or self.svid is not None
+
+
+def check_spiffe_id(key: str, text: str) -> None:
+    if not SPIFFE_ID.fullmatch(text):
+        raise ValueError(f'{key}: {text!r} is not a SPIFFE ID, such as "spiffe://example.org/agent/support"')
+
+
+def check_name(key: str, name: str) -> None:
+    if not name or name != name.strip() or "*" in name or not name.isprintable():
+        raise ValueError(f"{key}: {name!r} must be one exact name, with no *, control character or space around it")
+    if name.lower().startswith("spiffe:"):
+        check_spiffe_id(key, name)
+
+
+def is_safe_for_keys(url: str) -> bool:
+    """Whoever can change a key set on its way can be any caller."""
+    try:
+        parts = urlsplit(url)
+        if not parts.hostname or parts.port == 0 or parts.scheme not in ("http", "https"):
+            return False
+        return (
+            parts.scheme == "https" or parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname).is_loopback
+        )
+    except ValueError:
+        return False

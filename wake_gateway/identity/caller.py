@@ -29,6 +29,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """Every name that its calls are made under."""
     perhaps_users: frozenset[str] = frozenset()
     """The part of `under` that comes only from a `sub` which is a user, unless it has called as an agent."""
+    unearned: frozenset[str] = frozenset()
+    """The part of `under` that may stop a call and never allow one, such as the names in someone else's token."""
     actors: tuple[str, ...] = ()
     """The `act` chain as agents' names, the one acting now first."""
     subject: str | None = None

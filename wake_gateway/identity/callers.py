@@ -1,0 +1,103 @@
+"""Proves each credential once, and remembers the caller until the credential expires."""
+
+import math
+import time
+from collections import OrderedDict
+
+import msgspec
+
+from wake_gateway.identity.binding import DPOP, Binding, ClaimProof, binding_of, check_proof
+from wake_gateway.identity.caller import Caller, Presented
+from wake_gateway.identity.certificates import read_chain, verify_svid
+from wake_gateway.identity.headers import API_KEY, AUTHORIZATION, PROXY_AUTHORIZATION, find_token
+from wake_gateway.identity.issuers import Issuers
+from wake_gateway.identity.keyring import Keyring
+from wake_gateway.identity.names import Directory
+from wake_gateway.identity.naming import ProvenToken, svid_caller, token_caller
+
+MAX_REMEMBERED_BYTES = 128 << 20
+"""Room for some 40,000 callers with tokens of the usual size."""
+_ENTRY_BYTES = 2048
+_NAME_BYTES = 100
+
+_Credentials = tuple[bytes | None, bytes | None, bytes | None, tuple[bytes, ...]]
+
+
+class _Known(msgspec.Struct, frozen=True):
+    caller: Caller
+    expires: float
+    binding: Binding
+
+
+class Callers:
+    """Judges by one configuration. A reload makes another, so nothing proven under the old one lingers."""
+
+    def __init__(self, directory: Directory, issuers: Issuers, keyring: Keyring, claim_proof: ClaimProof) -> None:
+        self._directory = directory
+        self._issuers = issuers
+        self._keyring = keyring
+        self._claim_proof = claim_proof
+        self._known: OrderedDict[_Credentials, _Known] = OrderedDict()
+        self._bytes = 0
+
+    async def identify(self, presented: Presented) -> Caller:
+        header = presented.headers.get
+        credentials = (header(PROXY_AUTHORIZATION), header(AUTHORIZATION), header(API_KEY), presented.chain)
+        known = self._known.get(credentials)
+        if known is None or known.expires <= time.time():
+            known = await self._prove(presented)
+            self._remember(credentials, known)
+        if known.binding.key_thumbprint is not None:
+            await check_proof(presented, known.binding, self._claim_proof)
+        return known.caller
+
+    def forget(self) -> None:
+        self._known.clear()
+        self._bytes = 0
+
+    async def _prove(self, presented: Presented) -> _Known:
+        found = find_token(presented.headers, self._issuers.audiences)
+        token = found.token
+        if token is None:
+            if not presented.chain:
+                raise found.otherwise
+            return self._prove_svid(presented.chain)
+        # The only wait comes first, so that no key or root can be withdrawn between its use and the remembering.
+        issuer = await self._issuers.verify(token)
+        binding = binding_of(token, presented.chain)
+        svid, expires = None, math.inf
+        if presented.chain:
+            certificates, spiffe_id = read_chain(presented.chain)
+            # RFC 8705 lets any certificate hold a token. One that is no SVID names nobody.
+            if spiffe_id is None and binding.to_certificate:
+                expires = certificates[0].not_valid_after_utc.timestamp()
+            else:
+                proven = self._prove_svid(presented.chain)
+                svid, expires = proven.caller, proven.expires
+        headers = found.headers if binding.key_thumbprint is None else found.headers | {DPOP}
+        caller = token_caller(self._directory, ProvenToken(token.claims, issuer, binding.to_certificate, headers), svid)
+        return _Known(caller, min(expires, token.claims.exp or 0), binding)
+
+    def _prove_svid(self, chain: tuple[bytes, ...]) -> _Known:
+        peer = verify_svid(chain, self._keyring.roots)
+        caller = svid_caller(self._directory, peer.spiffe_id)
+        if self._keyring.role == "collector" and peer.spiffe_id in self._keyring.ids_of("gateway"):
+            caller = msgspec.structs.replace(caller, admitted=True)
+        return _Known(caller, peer.expires, Binding())
+
+    def _remember(self, credentials: _Credentials, known: _Known) -> None:
+        if replaced := self._known.pop(credentials, None):
+            self._bytes -= _size(credentials, replaced)
+        self._known[credentials] = known
+        self._bytes += _size(credentials, known)
+        # Two expired ones go for each that comes, so memory follows the live callers and no call pays for a sweep.
+        for _ in range(2):
+            if self._known and next(iter(self._known.values())).expires <= time.time():
+                self._bytes -= _size(*self._known.popitem(last=False))
+        while self._bytes > MAX_REMEMBERED_BYTES:
+            self._bytes -= _size(*self._known.popitem(last=False))
+
+
+def _size(credentials: _Credentials, known: _Known) -> int:
+    presented = sum(len(each) for each in (*credentials[:3], *credentials[3]) if each)
+    return _ENTRY_BYTES + presented + sum(_NAME_BYTES + len(name) for name in known.caller.under)

@@ -1,0 +1,68 @@
+"""Decides whether to believe a token: its algorithm, issuer, audience, times and signature."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+from wake_gateway.config.file import Config
+from wake_gateway.config.identity import SPIFFE_ID
+from wake_gateway.identity.authority import issuer_key
+from wake_gateway.identity.caller import Unidentified
+from wake_gateway.identity.headers import wrong_audience
+from wake_gateway.identity.jwks import KeySet
+from wake_gateway.identity.keyring import Keyring
+from wake_gateway.identity.keys import Key, key_of
+from wake_gateway.identity.local import ISSUER
+from wake_gateway.identity.tokens import Claims, Jwt, audiences_of
+
+CLOCK_SKEW_SECONDS = 60
+"""How early a token may come. None is taken late."""
+
+
+class Issuers:
+    """The configured issuers, SPIRE's trust domains and the local issuer."""
+
+    def __init__(self, config: Config, keyring: Keyring, key_sets: Mapping[str, KeySet]) -> None:
+        self._keyring = keyring
+        self._key_sets = key_sets
+        self._audience = config.identity.audience
+        self._local = () if key_sets else (key_of(issuer_key(config.home).public_key()),)
+        self.audiences = {self._audience} | {each.audience for each in config.identity.issuers if each.audience}
+
+    async def verify(self, token: Jwt[Claims]) -> str:
+        """The issuer that signed it. Suspends only for a configured issuer's token that none of its keys signed."""
+        token.check_header()
+        key_set = self._key_sets.get(token.claims.iss or "")
+        issuer, keys = (key_set.settings.issuer, key_set.keys) if key_set else self._other_issuer(token.claims)
+        _check_claims(token.claims, (key_set and key_set.settings.audience) or self._audience)
+        if token.is_signed_by(keys):
+            return issuer
+        if key_set:
+            await key_set.refetch()
+            if key_set.keys != keys and token.is_signed_by(key_set.keys):
+                return issuer
+            if key_set.problem:
+                raise Unidentified("keys", f"the token can't be checked: the keys of {issuer} can't be fetched")
+        raise Unidentified("signature", f"the token is not signed by a key of {issuer}")
+
+    def _other_issuer(self, claims: Claims) -> tuple[str, Sequence[Key]]:
+        if claims.iss == ISSUER:
+            if not self._local:
+                raise Unidentified("issuer", "tokens from `wake token` are off, since a real issuer is configured")
+            return ISSUER, self._local
+        # A JWT-SVID need not have an iss: the trust domain in its sub says whose keys check it.
+        found = SPIFFE_ID.fullmatch(claims.sub) if isinstance(claims.sub, str) else None
+        if found and found[1] in self._keyring.jwt_keys:
+            return f"spiffe://{found[1]}", self._keyring.jwt_keys[found[1]]
+        raise Unidentified("issuer", "the token's issuer is not trusted here")
+
+
+def _check_claims(claims: Claims, audience: str) -> None:
+    if audience not in audiences_of(claims):
+        raise wrong_audience({audience})
+    if claims.exp is None:
+        raise Unidentified("no-expiry", "the token has no exp, and would never expire")
+    if claims.exp <= time.time():
+        raise Unidentified("expired", f"the token expired at {datetime.fromtimestamp(claims.exp, UTC):%F %TZ}")
+    if claims.nbf > time.time() + CLOCK_SKEW_SECONDS:
+        raise Unidentified("early", f"the token is not valid before {datetime.fromtimestamp(claims.nbf, UTC):%F %TZ}")

@@ -1,0 +1,87 @@
+"""Turns identities into agents' names, and decides which issuer may name which identity."""
+
+from wake.coverage import names_under
+from wake_gateway.config.file import Config
+from wake_gateway.config.identity import SPIFFE_ID, check_name
+from wake_gateway.config.toml import ConfigError
+from wake_gateway.identity.caller import Unidentified
+from wake_gateway.identity.local import AGENT_PREFIX, ISSUER, trust_domain_of
+
+
+class Directory:
+    """[agents], and the `identities` of each issuer."""
+
+    def __init__(self, config: Config) -> None:
+        self._agents = frozenset(config.agents)
+        self._uses_spire = config.identity.uses_spire
+        self._agent_of: dict[str, str] = {}
+        self._issuers_of: dict[str, set[str]] = {}
+        try:
+            for agent, settings in config.agents.items():
+                check_name("agents", agent)
+                for identity in settings.identities or (agent,):
+                    self._bind(identity, agent, config)
+        except ValueError as error:
+            raise ConfigError(f"{config.path}: {error}") from None
+        for issuer in config.identity.issuers:
+            for pattern in issuer.identities:
+                self._issuers_of.setdefault(pattern, set()).add(issuer.issuer)
+        self._prefix_lengths = {len(pattern) - 1 for pattern in self._issuers_of if pattern.endswith("*")}
+
+    def _bind(self, identity: str, agent: str, config: Config) -> None:
+        key = f"agents.{agent}.identities"
+        other = identity if identity in self._agents else self._agent_of.get(identity, agent)
+        if other != agent:
+            raise ValueError(f"{key}: {identity} already stands for agents.{other}, and can't be two agents")
+        if identity in config.identity.operators:
+            raise ValueError(f"{key}: {identity} is in identity.operators too, so the agent could lift its own halt")
+        self._agent_of[identity] = agent
+
+    @property
+    def is_open(self) -> bool:
+        return not self._agents
+
+    def listed(self, name: str) -> str | None:
+        """The listed agent that `name` is, or is the nearest sub-agent of."""
+        return max(self._agents.intersection(names_under(name)), key=len, default=None)
+
+    def name(self, identity: str, issuer: str) -> str:
+        """The name of an identity that `issuer` attests: a token's issuer, or a trust domain as spiffe://<domain>."""
+        if not self._may_name(issuer, identity):
+            raise Unidentified("unvouched", f"{_known_as(issuer)} does not vouch for {identity!r}")
+        known = max(self._agent_of.keys() & names_under(identity), key=len, default=None)
+        if known is not None:
+            agent = self._agent_of[known]
+            name = agent + identity.removeprefix(known)
+        else:
+            agent = None
+            name = identity.removeprefix(AGENT_PREFIX) if issuer == ISSUER else identity
+        # While the local authority stands alone, there is no other issuer whose agents it could name.
+        alone = issuer == ISSUER and not self._uses_spire
+        if not alone and (owner := self.listed(name)) != agent:
+            raise Unidentified("unvouched", f"{identity!r} would pass for {owner}, and is not one of its identities")
+        return name
+
+    def _may_name(self, issuer: str, identity: str) -> bool:
+        if issuer == ISSUER:
+            return not (self._uses_spire and _is_spiffe(identity))
+        if SPIFFE_ID.fullmatch(identity) and issuer == f"spiffe://{trust_domain_of(identity)}":
+            return True
+        return issuer in self._nearest_issuers(identity)
+
+    def _nearest_issuers(self, identity: str) -> set[str]:
+        """The most exact pattern wins, so that one issuer's `*` never reaches the agents of another."""
+        # A SPIFFE ID is its trust domain's, unless a pattern spells out that it means one.
+        shortest = len("spiffe://") if _is_spiffe(identity) else 0
+        matches = [(len(name), True, name) for name in names_under(identity)]
+        matches += [(n, False, f"{identity[:n]}*") for n in self._prefix_lengths if shortest <= n <= len(identity)]
+        nearest = max((match for match in matches if match[2] in self._issuers_of), default=None)
+        return self._issuers_of[nearest[2]] if nearest else set()
+
+
+def _is_spiffe(identity: str) -> bool:
+    return identity.lower().startswith("spiffe:")
+
+
+def _known_as(issuer: str) -> str:
+    return "with SPIRE configured, the local issuer" if issuer == ISSUER else issuer

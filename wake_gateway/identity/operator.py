@@ -1,0 +1,36 @@
+"""How the wake command proves itself to the control API."""
+
+import ssl
+
+from wake_collector.errors import WakeError
+from wake_gateway.config.file import Config
+from wake_gateway.identity.local import OWNER_FILE, OWNER_SERVER_NAME, ROOT_FILE, ids_of, trust_domain_of, usual_id
+from wake_gateway.identity.tls import Following, client_context, expect_spiffe_id
+
+
+def operator_context(config: Config) -> ssl.SSLContext:
+    """As the owner of .wake/ for whoever can read its keys, else with the SVID that [identity] leads to."""
+    try:
+        pem, root = (config.home / OWNER_FILE).read_bytes(), (config.home / ROOT_FILE).read_bytes()
+        context = expect_spiffe_id(client_context(pem, root), [usual_id("gateway")])
+    except ssl.SSLError:
+        raise WakeError(f"{config.home / OWNER_FILE} is damaged. Remove it and run `wake init`") from None
+    except OSError as error:
+        if config.identity.uses_spire:
+            return _listed_operator_context(config)
+        raise WakeError(
+            f"can't read {error.filename}: {error.strerror}. Run this as the owner of the gateway's .wake/, "
+            "or give [identity] the SVID of a listed operator"
+        ) from None
+    return Following(ssl.PROTOCOL_TLS_CLIENT, lambda: context, OWNER_SERVER_NAME)
+
+
+def _listed_operator_context(config: Config) -> ssl.SSLContext:
+    # The owner's halt needs none of these slow imports.
+    from wake_gateway.identity.certificates import roots_pem
+    from wake_gateway.identity.supply import fetch_supply
+
+    supply = fetch_supply(config.identity)
+    credential = supply.choose(config.identity.operators)
+    gateways = ids_of("gateway", config.identity, trust_domain_of(credential.spiffe_id))
+    return expect_spiffe_id(client_context(credential.pem, roots_pem(supply.roots, gateways)), gateways)

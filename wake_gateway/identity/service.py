@@ -1,0 +1,179 @@
+"""All that the gateway and the collector ask about identity."""
+
+import asyncio
+import ssl
+from collections.abc import Coroutine, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+
+from wake_collector.errors import WakeError
+from wake_collector.record.svid import Svid
+from wake_gateway.config.file import Config
+from wake_gateway.config.gateway import RouteSettings
+from wake_gateway.config.identity import check_spiffe_id
+from wake_gateway.config.toml import ConfigError
+from wake_gateway.identity import contexts
+from wake_gateway.identity.binding import ClaimProof, UsedProofs
+from wake_gateway.identity.caller import Caller, Presented, Unidentified
+from wake_gateway.identity.callers import Callers
+from wake_gateway.identity.certificates import Roots, chain_pem, verify_svid
+from wake_gateway.identity.issuers import Issuers
+from wake_gateway.identity.jwks import KeySet
+from wake_gateway.identity.keyring import Keyring
+from wake_gateway.identity.keys import read_jwks
+from wake_gateway.identity.local import OWNER_ID, Role, trust_domain_of
+from wake_gateway.identity.names import Directory
+from wake_gateway.identity.supply import read_setting
+
+_NEED_RESTART = ("workload_api", "svid", "key", "bundle", "jwt_bundle")
+
+
+class Identity:
+    def __init__(self, config: Config, claim_proof: ClaimProof | None = None, *, role: Role = "gateway") -> None:
+        self._claim_proof = claim_proof or UsedProofs().claim
+        self._keyring = Keyring(config, role, self._forget_callers)
+        self._key_sets: dict[str, KeySet] = {}
+        self._following: dict[KeySet, asyncio.Task[None]] = {}
+        self._running = False
+        self._certificate_files = cache(contexts.CertificateFiles)
+        self.reload(config)
+
+    async def start(self) -> None:
+        """Never fails for want of SPIRE or an issuer: the brake must work without them, and `problems` tells."""
+        self._running = True
+        self._follow_key_sets()
+        await self._keyring.start()
+
+    async def stop(self) -> None:
+        tasks, self._running = list(self._following.values()), False
+        self._follow_key_sets()
+        await asyncio.gather(self._keyring.stop(), *tasks, return_exceptions=True)
+
+    def reload(self, config: Config) -> None:
+        """Raises, having changed nothing, if the configuration is bad."""
+        for key in _NEED_RESTART:
+            if getattr(config.identity, key) != getattr(self._keyring.config.identity, key):
+                raise ConfigError(f"{config.path}: a change to identity.{key} needs a restart")
+        authorities = _read_authorities(config, self._keyring.role)
+        key_sets = self._key_sets_for(config, authorities)
+        issuers = Issuers(config, self._keyring, key_sets)
+        self._callers = Callers(Directory(config), issuers, self._keyring, self._claim_proof)
+        self._key_sets, self._authorities = key_sets, authorities
+        self._client_ca = chain_pem(authorities[config.identity.client_ca]) if config.identity.client_ca else b""
+        self._keyring.reload(config)
+        self._follow_key_sets()
+
+    def problems(self) -> list[str]:
+        keyless = [each.problem for each in self._key_sets.values() if each.problem and not each.keys]
+        return self._keyring.problems() + keyless
+
+    def svid(self) -> Svid:
+        """The SVID to sign with now."""
+        return self._keyring.signing()
+
+    def identify(self, presented: Presented) -> Coroutine[Any, Any, Caller]:
+        """Raises Unidentified. Call it once for a request, since that uses up a DPoP proof."""
+        return self._callers.identify(presented)
+
+    def operator(self, chain: Sequence[bytes]) -> str | None:
+        """The ID of the operator who holds this chain now, if it is one."""
+        keyring = self._keyring
+        try:
+            spiffe_id = verify_svid(chain, {**keyring.roots, **keyring.local_roots}).spiffe_id
+        except Unidentified:
+            return None
+        listed = spiffe_id == OWNER_ID or spiffe_id in keyring.config.identity.operators
+        return spiffe_id if listed and spiffe_id not in keyring.ids_of("gateway") else None
+
+    def listener_pem(self, certificate: Path | None = None, key: Path | None = None) -> bytes:
+        """The key and chain to present now: the configured ones, else the SVID's. The same object until it changes."""
+        return self._certificate_files(certificate, key).pem() if certificate and key else self._keyring.own().pem
+
+    def listener_context(self, certificate: Path | None = None, key: Path | None = None) -> ssl.SSLContext:
+        self.listener_pem(certificate, key)  # Bad files should stop start-up, not the first caller.
+        return contexts.listener(self._keyring, lambda: self.listener_pem(certificate, key), lambda: self._client_ca)
+
+    def control_context(self) -> ssl.SSLContext:
+        return contexts.control(self._keyring)
+
+    def upstream_context(self, route: RouteSettings) -> ssl.SSLContext:
+        """Its handshake makes the whole check. `check_upstream` is for connections that were opened without it."""
+        if spiffe_id := route.spiffe_id:
+            return contexts.by_spiffe_id(self._keyring, lambda: (spiffe_id,), lambda: self._upstream_roots(route))
+        return contexts.by_host_name(self._authority(route.ca) if route.ca else None)
+
+    def check_upstream(self, route: RouteSettings, chain: Sequence[bytes]) -> None:
+        """Raises unless the chain proves the route's `spiffe_id`, where it has one."""
+        if route.spiffe_id is None:
+            return
+        try:
+            found = verify_svid(chain, self._upstream_roots(route), server=True).spiffe_id
+        except Unidentified as error:
+            raise WakeError(f"the upstream did not prove to be {route.spiffe_id}: {error}") from None
+        if found != route.spiffe_id:
+            raise WakeError(f"the upstream has {found}, not {route.spiffe_id}")
+
+    def collector_context(self) -> ssl.SSLContext:
+        keyring, config = self._keyring, self._keyring.config
+        if config.identity.collector_ca:
+            roots = chain_pem(self._authority(config.identity.collector_ca))
+            return contexts.presenting(keyring, lambda: roots, by_name=True)
+        if path := config.collector.certificate:
+            # The collector reads the same file, so its very certificate is known, whatever name it is dialled by.
+            return contexts.presenting(
+                keyring, lambda: chain_pem(contexts.read_roots("collector.certificate", path)[:1]), by_name=False
+            )
+        return contexts.by_spiffe_id(keyring, lambda: keyring.ids_of("collector"), lambda: keyring.roots)
+
+    def _upstream_roots(self, route: RouteSettings) -> Roots:
+        if route.ca and route.spiffe_id:
+            return {trust_domain_of(route.spiffe_id): self._authority(route.ca)}
+        return self._keyring.roots
+
+    def _authority(self, path: Path) -> tuple[x509.Certificate, ...]:
+        return self._authorities.get(path) or contexts.read_roots("ca", path)
+
+    def _key_sets_for(self, config: Config, authorities: dict[Path, tuple[x509.Certificate, ...]]) -> dict[str, KeySet]:
+        key_sets = {}
+        for index, settings in enumerate(config.identity.issuers):
+            if settings.jwks_file:
+                _check_jwks_file(f"identity.issuers[{index}].jwks_file", settings.jwks_file)
+            tls = contexts.by_host_name(authorities[settings.ca] if settings.ca else None)
+            key_sets[settings.issuer] = key_set = KeySet(settings, tls, self._forget_callers)
+            if old := self._key_sets.get(settings.issuer):
+                key_set.inherit(old)
+        return key_sets
+
+    def _follow_key_sets(self) -> None:
+        wanted = set(self._key_sets.values()) if self._running else set()
+        for key_set in self._following.keys() - wanted:
+            self._following.pop(key_set).cancel()
+        for key_set in wanted - self._following.keys():
+            self._following[key_set] = asyncio.create_task(key_set.follow())
+
+    def _forget_callers(self) -> None:
+        self._callers.forget()
+
+
+def _check_jwks_file(key: str, path: Path) -> None:
+    try:
+        read_jwks(read_setting(key, path))
+    except ValueError as error:
+        raise ConfigError(f"{key}: can't use {path}: {error}") from None
+
+
+def _read_authorities(config: Config, role: Role) -> dict[Path, tuple[x509.Certificate, ...]]:
+    """Every CA file that the configuration names."""
+    paths = {"identity.client_ca": config.identity.client_ca, "identity.collector_ca": config.identity.collector_ca}
+    paths |= {f"identity.issuers[{index}].ca": issuer.ca for index, issuer in enumerate(config.identity.issuers)}
+    for name, route in config.routes.items() if role == "gateway" else ():
+        paths[f"routes.{name}.ca"] = route.ca
+        try:
+            if route.spiffe_id:
+                check_spiffe_id(f"routes.{name}.spiffe_id", route.spiffe_id)
+        except ValueError as error:
+            raise ConfigError(f"{config.path}: {error}") from None
+    return {path: contexts.read_roots(key, path) for key, path in paths.items() if path}
