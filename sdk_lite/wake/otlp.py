@@ -11,7 +11,7 @@ from wake.events import PAYLOAD, Event
 
 TRACES_PATH: Final = "/v1/traces"
 CONTENT_TYPE: Final = "application/json"
-LOG_SIZE_HEADER: Final = "wake-log-size"
+LOGGED_HEADER: Final = "wake-logged"
 """On an answer, it shows that a Wake collector has logged the request, and not some other OTLP receiver."""
 
 

@@ -199,7 +199,7 @@ class Exporter:
 
     def _current_signer(self) -> SvidSigner:
         svid = self._identity.svid()
-        if self._signer is None or self._signer.svid is not svid:
+        if self._signer is None or self._signer.svid.key is not svid.key:
             self._signer = SvidSigner(svid)
         return self._signer
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import aiohttp
 import msgspec
 
-from wake.otlp import CONTENT_TYPE, LOG_SIZE_HEADER, TRACES_PATH
+from wake.otlp import CONTENT_TYPE, LOGGED_HEADER, TRACES_PATH
 from wake_collector.errors import WakeError
 from wake_collector.intake.answer import Answer
 from wake_collector.record.introduction import HEADER, introduce
@@ -60,7 +60,7 @@ class CollectorClient:
         if response.status != 200:
             raise ExportError(f"it answered {response.status}: {_message(text)}")
         # Any OTLP receiver answers 200, and 4318 is the usual port of them all.
-        if LOG_SIZE_HEADER not in response.headers:
+        if LOGGED_HEADER not in response.headers:
             raise ExportError("what answers there is not a Wake collector")
         return msgspec.json.decode(text, type=Answer)
 

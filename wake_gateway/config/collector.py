@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from wake_gateway.config.values import Address, Name, Section
+from wake_gateway.config.values import Address, Section
 
 MIN_SPOOL_BYTES = 16 << 10
 
@@ -20,7 +20,7 @@ class CollectorSettings(Section, frozen=True):
     certificate: Path | None = None
     key: Path | None = None
     metrics_listen: Address | None = None
-    gateways: tuple[Name, ...] = ()
+    authenticate: bool = False
     sender_events_per_second: Positive = 1000
     sender_bytes_per_second: Positive = 8 << 20
     forward_url: str | None = None
@@ -34,18 +34,23 @@ class CollectorSettings(Section, frozen=True):
             _check_url("url", url)
         if self.forward_url is not None:
             _check_url("forward_url", self.forward_url)
-            if _base(self.forward_url) in self.endpoints:
+            if self.forward_endpoint in self.endpoints:
                 raise ValueError("forward_url is the collector's own address")
         for name, value in self.forward_headers.items():
             if not (name + value).isprintable():
                 raise ValueError(f"forward_headers: {name!r} holds a line break or another control character")
-        for gateway in self.gateways:
-            if not gateway.startswith("spiffe://") or "*" in gateway:
-                raise ValueError(f'gateways: {gateway!r} is not a SPIFFE ID, such as "spiffe://example.org/gateway"')
 
     @property
     def speaks_tls(self) -> bool:
         return self.listen.speaks_tls(True if self.tls is None and self.certificate else self.tls)
+
+    @property
+    def asks_credentials(self) -> bool:
+        return self.authenticate or not self.listen.is_loopback
+
+    @property
+    def forward_endpoint(self) -> str | None:
+        return self.forward_url and _base(self.forward_url)
 
     @property
     def endpoints(self) -> tuple[str, ...]:

@@ -149,6 +149,9 @@ class Trust:
         except (InvalidSignature, ValueError):
             raise Untrusted("its signature does not match it") from None
 
+    def knows(self, key: NoteVerifier) -> bool:
+        return any(each.encode() == key.encode() for each in self._keys)
+
     def may_sign(self, capture: str, signer: str, *, has_svid: bool) -> bool:
         if listed := self._signers.get(capture):
             return signer in listed

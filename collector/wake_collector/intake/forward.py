@@ -1,0 +1,134 @@
+"""Passes redacted spans on to another OTLP endpoint. The log never waits for it."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+
+import httpx
+import msgspec
+
+from wake import events
+from wake.events import Event
+from wake_collector.intake import metrics, otlp_protobuf
+from wake_collector.intake.notary import Judged
+from wake_collector.record.redaction import redact, redact_text, redact_value
+
+MAX_WAITING_BYTES = 64 << 20
+MAX_BATCH_SPANS = 128
+MAX_BATCH_BYTES = 2 << 20
+SEND_SECONDS = 0.2
+MAX_BACKOFF_SECONDS = 10.0
+ANSWER_SECONDS = 10.0
+STOP_SECONDS = 2.0
+SPAN_OVERHEAD_BYTES = 2048
+"""What a span takes in memory beyond its text."""
+
+_TRY_AGAIN = (408, 429, 502, 503, 504)
+_log = logging.getLogger("wake.collector")
+
+
+class _Waiting(msgspec.Struct, frozen=True, gc=False):
+    """`is_logged` tells an event from a span that only groups events."""
+
+    event: Event
+    size: int
+    is_logged: bool
+    invalid: str | None = None
+
+
+class Forwarder:
+    """`may_work` says that no request waits for the log, so that there is time to spare."""
+
+    def __init__(self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext, may_work: Callable[[], bool]) -> None:
+        self._url = url
+        self._may_work = may_work
+        headers = {**headers, "content-type": otlp_protobuf.CONTENT_TYPE}
+        self._client = httpx.AsyncClient(headers=headers, verify=tls, timeout=ANSWER_SECONDS, trust_env=False)
+        self._waiting: deque[_Waiting] = deque()
+        self._size = 0
+        self._failing = False
+        self._task = asyncio.create_task(self._keep_sending())
+        metrics.FORWARD_BYTES.set_function(lambda: self._size)
+
+    def offer(self, logged: Iterable[Judged], structure: Iterable[Event]) -> None:
+        spans = [_Waiting(each.event, _size(each.event), True, each.invalid) for each in logged]
+        for span in (*spans, *(_Waiting(event, _size(event), False) for event in structure)):
+            if self._size + span.size > MAX_WAITING_BYTES:
+                metrics.FORWARD_LOST.labels("queue_full").inc()
+            else:
+                self._waiting.append(span)
+                self._size += span.size
+
+    async def stop(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STOP_SECONDS):
+                while self._waiting and not self._failing:
+                    await asyncio.sleep(SEND_SECONDS / 10)
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
+        await self._client.aclose()
+        if self._waiting:
+            metrics.FORWARD_LOST.labels("stopped").inc(len(self._waiting))
+            _log.warning("%d spans were not passed on to forward_url. The log has their events", len(self._waiting))
+
+    async def _keep_sending(self) -> None:
+        pause = SEND_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                while self._waiting and self._may_work():
+                    await self._send_batch()
+                pause = SEND_SECONDS
+            except httpx.HTTPError as error:
+                self._note_failure(str(error) or type(error).__name__)
+                pause = min(2 * pause, MAX_BACKOFF_SECONDS)
+
+    async def _send_batch(self) -> None:
+        batch, size = [], 0
+        for span in self._waiting:
+            batch.append(span)
+            size += span.size
+            if len(batch) >= MAX_BATCH_SPANS or size >= MAX_BATCH_BYTES:
+                break
+        body = await asyncio.to_thread(otlp_protobuf.write_request, map(_fit_to_leave, batch))
+        response = await self._client.post(self._url, content=body)
+        if response.status_code in _TRY_AGAIN:
+            raise httpx.HTTPError(f"it answered {response.status_code}")
+        if response.is_success:
+            refused, self._failing = min(max(otlp_protobuf.count_rejected(response.content), 0), len(batch)), False
+        else:
+            refused = len(batch)
+            self._note_failure(f"it answered {response.status_code}")
+        metrics.FORWARD_LOST.labels("refused").inc(refused)
+        metrics.FORWARDED.inc(len(batch) - refused)
+        for _ in batch:
+            self._waiting.popleft()
+        self._size -= size
+
+    def _note_failure(self, why: str) -> None:
+        if not self._failing:
+            _log.warning("Can't pass spans on to forward_url: %s", redact_text(why))
+        self._failing = True
+
+
+def _size(event: Event) -> int:
+    return (
+        SPAN_OVERHEAD_BYTES + len(event.name) + len(event.payload or b"") + len(msgspec.json.encode(event.attributes))
+    )
+
+
+def _fit_to_leave(span: _Waiting) -> Event:
+    """A logged payload is redacted already. A name, and attributes that no signature covers, may not be."""
+    event = span.event
+    attributes = redact_value(event.attributes)
+    attributes.pop(events.SIGNATURE_VALID, None)
+    attributes.pop(events.SIGNATURE_ERROR, None)
+    if span.is_logged:
+        attributes[events.SIGNATURE_VALID] = span.invalid is None
+    if span.invalid:
+        attributes[events.SIGNATURE_ERROR] = span.invalid
+    payload = event.payload if span.is_logged or event.payload is None else redact(event.payload).text
+    return msgspec.structs.replace(event, name=redact_text(event.name), attributes=attributes, payload=payload)

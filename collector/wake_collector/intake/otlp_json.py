@@ -1,0 +1,116 @@
+"""Reads a trace request in OTLP's JSON encoding."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from wake.events import Event
+from wake_collector.intake.spans import MAX_DEPTH, MAX_SPANS, BadRequest, Span, Spans, TooDeep, TooManySpans, checked
+
+_SURROGATES = re.compile(r"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Message(msgspec.Struct, rename="camel", gc=False):
+    pass
+
+
+class _Value(_Message):
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bytes_value: bytes | None = None
+    array_value: "_List | None" = None
+    kvlist_value: "_Map | None" = None
+
+
+class _Pair(_Message):
+    key: str = ""
+    value: _Value = msgspec.field(default_factory=_Value)
+
+
+class _List(_Message):
+    values: tuple[_Value, ...] = ()
+
+
+class _Map(_Message):
+    values: tuple[_Pair, ...] = ()
+
+
+class _Span(_Message):
+    trace_id: str = ""
+    span_id: str = ""
+    parent_span_id: str | None = None
+    name: str | None = None
+    start_time_unix_nano: int = 0
+    end_time_unix_nano: int = 0
+    attributes: tuple[_Pair, ...] = ()
+
+
+class _Scope(_Message):
+    spans: tuple[msgspec.Raw, ...] = ()
+
+
+class _Resource(_Message):
+    scope_spans: tuple[_Scope, ...] = ()
+
+
+class _Request(_Message):
+    resource_spans: tuple[_Resource, ...] = ()
+
+
+_decode_request = msgspec.json.Decoder(_Request).decode
+# Not strict, since OTLP writes 64-bit integers, NaN and the infinities as strings.
+_decode_span = msgspec.json.Decoder(_Span, strict=False).decode
+
+
+def read_json(body: bytes) -> Spans:
+    """Each span is decoded alone, so that a bad one costs only itself."""
+    try:
+        request = _decode_request(body)
+    except _FAULTS:
+        try:
+            request = _decode_request(_as_unicode(body))
+        except _FAULTS as error:
+            raise BadRequest(f"the body is not an OTLP trace request in JSON: {error}") from None
+    encoded = [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
+    if len(encoded) > MAX_SPANS:
+        raise TooManySpans
+    spans = Spans([], [])
+    for each in encoded:
+        try:
+            spans.read.append(_span(each))
+        except (*_FAULTS, TooDeep) as error:
+            spans.unreadable.append(str(error))
+    return spans
+
+
+def _as_unicode(text: bytes) -> str:
+    """JavaScript writes half of a cut emoji as a lone surrogate. That, like a stray byte, becomes U+FFFD."""
+    return _SURROGATES.sub(lambda found: found[1] or "\ufffd", text.decode("utf-8-sig", "replace"))
+
+
+def _span(encoded: msgspec.Raw) -> Span:
+    try:
+        span = _decode_span(encoded)
+    except UnicodeDecodeError:
+        span = _decode_span(_as_unicode(bytes(encoded)))
+    ids = span.trace_id.lower(), span.span_id.lower()
+    times = span.start_time_unix_nano, span.end_time_unix_nano
+    event = Event(span.name or "", *ids, *times, {}, None, (span.parent_span_id or "").lower())
+    return checked(event, [(pair.key, pair.value.string_value or _plain(pair.value, 0)) for pair in span.attributes])
+
+
+def _plain(value: _Value, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise TooDeep
+    if value.array_value is not None:
+        return [item.string_value or _plain(item, depth + 1) for item in value.array_value.values]
+    if value.kvlist_value is not None:
+        return {pair.key: _plain(pair.value, depth + 1) for pair in value.kvlist_value.values}
+    for scalar in (value.bool_value, value.int_value, value.string_value, value.double_value):
+        if scalar is not None:
+            return scalar
+    return value.bytes_value

@@ -1,0 +1,151 @@
+"""The collector's OTLP port. Agents can reach it, so it serves nothing from the log."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from wake import otlp
+from wake_collector.intake import metrics, otlp_protobuf
+from wake_collector.intake.answer import Answer, PartialSuccess
+from wake_collector.intake.forward import Forwarder
+from wake_collector.intake.ledger import Ledger, Unavailable
+from wake_collector.intake.live_trust import LiveTrust
+from wake_collector.intake.notary import Judged, Judgement, Notary
+from wake_collector.intake.otlp_json import read_json
+from wake_collector.intake.senders import Refusal, Sender, Senders
+from wake_collector.intake.spans import BadRequest, Spans, TooManySpans
+from wake_collector.log.note import NoteSigner
+
+MAX_BODY_BYTES = 32 << 20
+"""Once decompressed."""
+MAX_HELD_BYTES = 128 << 20
+"""Of unanswered requests: this much from gateways, and as much again from all other senders."""
+MAX_HEADER_BYTES = 32 << 10
+BODY_SECONDS = 60.0
+WARN_SECONDS = 10.0
+
+_READERS = {otlp.CONTENT_TYPE: read_json, otlp_protobuf.CONTENT_TYPE: otlp_protobuf.read_protobuf}
+_log = logging.getLogger("wake.collector")
+
+
+class Port:
+    def __init__(
+        self, ledger: Ledger, key: NoteSigner, trust: LiveTrust, senders: Senders, forwarder: Forwarder | None
+    ) -> None:
+        self._ledger = ledger
+        self._key = key
+        self._trust = trust
+        self._senders = senders
+        self._forwarder = forwarder
+        # Gateways have a thread and memory of their own, so that no flood from agents can starve them.
+        self._threads = {is_gateway: ThreadPoolExecutor(1) for is_gateway in (True, False)}
+        self._held = Counter[bool]()
+        self._warned: dict[str, float] = {}
+        metrics.HELD_BYTES.set_function(self._held.total)
+        metrics.READY.set_function(lambda: ledger.problem is None)
+        metrics.ENTRIES.set_function(lambda: ledger.size)
+
+    def app(self) -> web.Application:
+        app = web.Application(handler_args={"max_field_size": MAX_HEADER_BYTES})
+        app.add_routes([web.post(otlp.TRACES_PATH, self._traces), web.get("/healthz", self._health)])
+        return app
+
+    async def _health(self, _: web.Request) -> web.Response:
+        problem = self._ledger.problem
+        return web.Response(status=503 if problem else 200, text=f"{problem or 'ok'}\n")
+
+    async def _traces(self, request: web.Request) -> web.Response:
+        try:
+            status, answer = 200, await self._take(request)
+            headers = {otlp.LOGGED_HEADER: "true"}
+        except Refusal as refusal:
+            status, answer, headers = refusal.status, Answer(message=str(refusal)), refusal.headers
+            if status != 503:
+                self._warn(str(status), f"Refused a request from {request.remote}: {refusal}")
+        metrics.REQUESTS.labels(status).inc()
+        if request.content_type == otlp_protobuf.CONTENT_TYPE:
+            body, content_type = otlp_protobuf.write_answer(answer), otlp_protobuf.CONTENT_TYPE
+        else:
+            body, content_type = msgspec.json.encode(answer), otlp.CONTENT_TYPE
+        return web.Response(status=status, body=body, headers=headers, content_type=content_type)
+
+    async def _take(self, request: web.Request) -> Answer:
+        if "origin" in request.headers:
+            raise Refusal(403, "the collector takes no requests from web pages")
+        sender = await self._senders.admit(request)
+        if (read := _READERS.get(request.content_type)) is None:
+            raise Refusal(415, f"send {' or '.join(_READERS)}")
+        if self._ledger.problem:
+            raise Refusal(503, self._ledger.problem, 1)
+        chunks: list[bytes] = []
+        try:
+            await self._receive(request, sender, chunks)
+            thread = self._threads[sender.is_gateway]
+            judgement = await asyncio.wrap_future(thread.submit(self._judge, read, chunks, sender))
+            logged = await self._ledger.append(judgement.events)
+        except BadRequest as error:
+            raise Refusal(413 if isinstance(error, TooManySpans) else 400, str(error)) from None
+        except Unavailable as error:
+            raise Refusal(503, str(error), 1) from None
+        finally:
+            self._held[sender.is_gateway] -= sum(map(len, chunks))
+        return self._account(judgement, logged)
+
+    async def _receive(self, request: web.Request, sender: Sender, chunks: list[bytes]) -> None:
+        size = 0
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+                    if not (chunk := await request.content.readany()):
+                        return
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._held[sender.is_gateway] += len(chunk)
+                    if self._held[sender.is_gateway] > MAX_HELD_BYTES:
+                        raise Refusal(503, "the collector has too much to log just now", 1)
+        except TimeoutError:
+            raise Refusal(408, f"the body took more than {BODY_SECONDS:.0f} seconds to arrive") from None
+        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+            raise Refusal(400, "the body is cut short, or is not in its Content-Encoding") from None
+        finally:
+            metrics.BYTES.inc(size)
+        raise Refusal(413, f"a request holds at most {MAX_BODY_BYTES >> 20} MiB: send smaller batches")
+
+    def _judge(self, read: Callable[[bytes], Spans], chunks: list[bytes], sender: Sender) -> Judgement:
+        # Requests that were let in side by side are held to the rate here, one after another.
+        self._senders.check_rate(sender)
+        body = b"".join(chunks)
+        self._senders.charge(sender, events=1, size=len(body))
+        spans = read(body)
+        self._senders.charge(sender, events=len(spans.read) + len(spans.unreadable) - 1)
+        return Notary(self._key, self._trust, sender.name, time.time_ns()).judge(spans)
+
+    def _account(self, judgement: Judgement, logged: list[Judged]) -> Answer:
+        invalid = [each.invalid for each in logged if each.invalid]
+        metrics.EVENTS.labels("valid").inc(len(logged) - len(invalid))
+        metrics.EVENTS.labels("invalid").inc(len(invalid))
+        metrics.EVENTS.labels("repeat").inc(len(judgement.events) - len(logged))
+        if invalid:
+            self._warn("invalid", f"Logged {len(invalid)} events as invalid. The first: {invalid[0]}")
+        if self._forwarder:
+            self._forwarder.offer(logged, judgement.structure)
+        if not judgement.dropped:
+            return Answer()
+        for dropped in judgement.dropped:
+            metrics.DROPPED.labels(dropped.reason).inc()
+        first = judgement.dropped[0].message
+        self._warn("dropped", f"Dropped {len(judgement.dropped)} events. The first: {first}")
+        return Answer(PartialSuccess(len(judgement.dropped), first))
+
+    def _warn(self, topic: str, message: str) -> None:
+        """A sender can neither flood the terminal nor write escapes to it."""
+        if time.monotonic() >= self._warned.get(topic, 0):
+            self._warned[topic] = time.monotonic() + WARN_SECONDS
+            _log.warning("%s", message if message.isprintable() else ascii(message))

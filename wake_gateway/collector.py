@@ -1,0 +1,121 @@
+"""Runs a collector as wake.toml describes it. It is here since its configuration and identity are the gateway's."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import ssl
+
+from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from wake.otlp import TRACES_PATH
+from wake_collector import keys
+from wake_collector.intake.forward import Forwarder
+from wake_collector.intake.ledger import Ledger
+from wake_collector.intake.live_trust import LiveTrust
+from wake_collector.intake.port import Port
+from wake_collector.intake.rates import Rates
+from wake_collector.intake.senders import Authenticate, Refusal, Senders
+from wake_collector.log.storage import open_storage
+from wake_collector.record.trust import COLLECTOR_VKEY, TrustError
+from wake_gateway.config.collector import CollectorSettings
+from wake_gateway.config.file import Config, load_config
+from wake_gateway.config.toml import ConfigError
+from wake_gateway.identity.caller import Presented, Unidentified
+from wake_gateway.identity.service import Identity
+from wake_gateway.identity.tls import peer_chain
+from wake_gateway.ports import serve
+
+FOLLOW_SECONDS = 2.0
+"""How often it looks for changes to the public folder and to wake.toml."""
+
+_log = logging.getLogger("wake.collector")
+
+
+async def run_collector(config: Config, *, standby: bool) -> None:
+    """Returns after SIGINT or SIGTERM, once every request under way is answered."""
+    settings, location = config.collector, config.log.location(config.home)
+    key = keys.collector_signer(config.home)
+    ledger = Ledger(open_storage(location), keys.log_signer(config.home), config.home / "collector")
+    trust = LiveTrust(config.home / "public")
+    if not trust.current.knows(key.verifier):
+        raise TrustError(f"{config.home / 'public' / COLLECTOR_VKEY} lacks this collector's key. Run `wake init`")
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+    async with contextlib.AsyncExitStack() as running:
+        identity = Identity(config, role="collector")
+        await identity.start()
+        running.push_async_callback(identity.stop)
+        if forwarder := _forwarder(settings, ledger):
+            running.push_async_callback(forwarder.stop)
+        await ledger.open(standby=standby or "://" in location)
+        writing = asyncio.create_task(ledger.run())
+        writing.add_done_callback(lambda _: stopping.set())
+        running.push_async_callback(lambda: writing)
+        running.callback(ledger.close)
+
+        rates = Rates(settings.sender_events_per_second, settings.sender_bytes_per_second)
+        senders = Senders(trust, _authenticator(identity, settings) if settings.asks_credentials else None, rates)
+        tls = identity.listener_context(settings.certificate, settings.key) if settings.speaks_tls else None
+        if settings.metrics_listen:
+            metrics = web.Application()
+            metrics.router.add_get("/metrics", make_aiohttp_handler())
+            runner = await serve(metrics, "collector.metrics_listen", settings.metrics_listen, None)
+            running.push_async_callback(runner.cleanup)
+        runner = await serve(
+            Port(ledger, key, trust, senders, forwarder).app(), "collector.listen", settings.listen, tls
+        )
+        running.push_async_callback(runner.cleanup)
+        ledger.announce(settings.listen.url(settings.speaks_tls))
+
+        running.callback(asyncio.create_task(_follow(config, identity, trust)).cancel)
+        await stopping.wait()
+
+
+def _forwarder(settings: CollectorSettings, ledger: Ledger) -> Forwarder | None:
+    if settings.forward_endpoint is None:
+        return None
+    try:
+        tls = ssl.create_default_context(cafile=settings.forward_ca)
+    except OSError as error:
+        raise ConfigError(
+            f"collector.forward_ca: can't read certificates from {settings.forward_ca}: {error}"
+        ) from None
+    return Forwarder(settings.forward_endpoint + TRACES_PATH, settings.forward_headers, tls, lambda: ledger.is_idle)
+
+
+def _authenticator(identity: Identity, settings: CollectorSettings) -> Authenticate:
+    async def authenticate(request: web.Request) -> str:
+        headers: dict[bytes, bytes] = {}
+        for name, value in request.raw_headers:
+            name = name.lower()
+            headers[name] = headers[name] + b", " + value if name in headers else value
+        tls = request.get_extra_info("ssl_object")
+        presented = Presented(request.method, settings.endpoint + TRACES_PATH, headers, peer_chain(tls) if tls else ())
+        try:
+            caller = await identity.identify(presented)
+        except Unidentified as error:
+            raise Refusal(401, f"{error}. The collector takes the credentials that the gateway takes") from None
+        if not caller.admitted:
+            raise Refusal(403, f"{caller.name} is not among the [agents] of wake.toml")
+        return caller.name
+
+    return authenticate
+
+
+async def _follow(config: Config, identity: Identity, trust: LiveTrust) -> None:
+    """An agent that `wake reload` admits to the gateway must be able to send its SDK's events too."""
+    last = None
+    while True:
+        await asyncio.sleep(FOLLOW_SECONDS)
+        await asyncio.to_thread(trust.refresh)
+        try:
+            if last != (last := config.path.stat().st_mtime_ns):
+                identity.reload(load_config(config.path))
+        except FileNotFoundError:
+            continue
+        except Exception as error:
+            _log.warning("Keeping the agents and issuers that were last read: %s", error)
