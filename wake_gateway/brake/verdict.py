@@ -20,6 +20,8 @@ class Call(msgspec.Struct, frozen=True):
     is_message: bool = False
     continues: bool = False
     """A later round of a call that was already admitted, which uses no more budget."""
+    incidental: bool = False
+    """The carrier of another call in its batch, which uses only the budgets that name it."""
 
 
 class Denial(msgspec.Struct, frozen=True):

@@ -1,24 +1,84 @@
 """The [flow] and [state] tables."""
 
+import re
+from collections import Counter
+from collections.abc import Collection
+
+from wake_gateway.brake.patterns import PatternIndex, check_given, check_id, check_patterns
 from wake_gateway.config.values import Duration, Name, Section
+
+MAX_WINDOW_DAYS = 30
+MIN_LEASE_SECONDS, MAX_LEASE_SECONDS = 1, 60
+
+_ORIGIN = re.compile(r"(?:(?P<route>[^/:*]+)/)?(?:\*|tool:.+|agent:(?:[^#]+|.*://.*))")
+_SDK_ORIGIN = re.compile(r"user|memory:.+")
 
 
 class FlowRule(Section, frozen=True):
     id: Name
-    callers: tuple[Name, ...] = ()
-    receivers: tuple[Name, ...] = ()
-    routes: tuple[Name, ...] = ()
-    tools: tuple[Name, ...] = ()
-    path_prefixes: tuple[Name, ...] = ()
-    forbid_origins: tuple[Name, ...] = ()
-    allow_origins: tuple[Name, ...] | None = None
+    callers: tuple[str, ...] | None = None
+    receivers: tuple[str, ...] | None = None
+    routes: tuple[str, ...] | None = None
+    tools: tuple[str, ...] | None = None
+    path_prefixes: tuple[str, ...] | None = None
+    forbid_origins: tuple[str, ...] = ()
+    allow_origins: tuple[str, ...] | None = None
     report_only: bool = False
+
+    def __post_init__(self) -> None:
+        check_id(self.id)
+        check_given(callers=self.callers, receivers=self.receivers, routes=self.routes, tools=self.tools)
+        check_given(path_prefixes=self.path_prefixes)
+        if self.tools and self.receivers:
+            raise ValueError("tools and receivers: no call has both, so write one rule for each")
+        for prefix in self.path_prefixes or ():
+            if not prefix.startswith("/"):
+                raise ValueError(f"path_prefixes: {prefix!r} must start with /")
+        if not self.forbid_origins and self.allow_origins is None:
+            raise ValueError("a rule needs forbid_origins or allow_origins, or it refuses nothing")
+        _check_origins("forbid_origins", self.forbid_origins)
+        # Allowing what only an SDK sees does no harm, whereas forbidding it would promise too much.
+        _check_origins("allow_origins", [each for each in self.allow_origins or () if not _SDK_ORIGIN.fullmatch(each)])
+
+
+def _check_origins(field: str, patterns: Collection[str]) -> None:
+    check_patterns(field, list(patterns))
+    for pattern in patterns:
+        if not _ORIGIN.fullmatch(pattern):
+            raise ValueError(
+                f"{field}: the gateway never notes {pattern!r}. "
+                'Write "tool:NAME", "agent:NAME" with no #instance, "ROUTE/tool:NAME" or "*"'
+            )
 
 
 class FlowSettings(Section, frozen=True):
     window: Duration = Duration("15m")
     rules: tuple[FlowRule, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.window.seconds > MAX_WINDOW_DAYS * 86400:
+            raise ValueError(f"window: {self.window} is longer than {MAX_WINDOW_DAYS} days")
+        for name, count in Counter(rule.id for rule in self.rules).items():
+            if count > 1:
+                raise ValueError(f"rules: {count} rules have the id {name!r}")
+
+    def check_routes(self, routes: Collection[str]) -> None:
+        """Refuses a rule that a misspelt route would switch off."""
+        for rule in self.rules:
+            in_origins = [found["route"] for each in rule.forbid_origins if (found := _ORIGIN.fullmatch(each))]
+            for field, patterns in (("routes", rule.routes or ()), ("forbid_origins", in_origins)):
+                for pattern in patterns:
+                    if pattern and not PatternIndex([[pattern]]).matching(routes):
+                        known = ", ".join(sorted(routes)) or "none"
+                        raise ValueError(f"flow rule {rule.id}: {field}: no route is {pattern!r}. The routes: {known}")
+
 
 class StateSettings(Section, frozen=True):
     url: str | None = None
+    lease: Duration = Duration("5s")
+
+    def __post_init__(self) -> None:
+        if self.url is not None and not self.url.startswith(("postgresql://", "postgres://")):
+            raise ValueError('url must start with "postgresql://". Leave it out for SQLite')
+        if not MIN_LEASE_SECONDS <= self.lease.seconds <= MAX_LEASE_SECONDS:
+            raise ValueError(f"lease must be from {MIN_LEASE_SECONDS}s to {MAX_LEASE_SECONDS}s")

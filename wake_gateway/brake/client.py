@@ -1,0 +1,87 @@
+"""The wake command's end of the control API. It uses http.client, which loads in a fraction of httpx's time."""
+
+import http.client
+import json
+import ssl
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from wake_collector.errors import WakeError
+from wake_gateway.config.file import Config, Settings, find_config, load_config
+from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
+from wake_gateway.identity.operator import operator_context
+
+CONNECT_SECONDS = 10
+REPLY_SECONDS = 270
+"""Longer than the gateway ever waits for replicas and SDK processes."""
+
+
+class GatewayDown(WakeError):
+    """Nothing reached the gateway."""
+
+
+class Control:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    @classmethod
+    def find(cls, config_path: str | Path | None) -> Self:
+        """Gets by with the tables that lead to the gateway: a slip elsewhere in the file must not prevent a halt."""
+        try:
+            return cls(load_config(config_path))
+        except ConfigError:
+            path = find_config(config_path)
+            if not path.exists():
+                raise
+        table = read_table(path)
+        gateway = table.get("gateway")
+        needed = {"identity": table.get("identity", {})}
+        if isinstance(gateway, dict) and "control_listen" in gateway:
+            needed["gateway"] = {"control_listen": gateway["control_listen"]}
+        settings = convert(expand_variables(needed, str(path)), Settings, str(path), path.parent)
+        return cls(Config(path=path, **msgspec.structs.asdict(settings)))
+
+    def call(self, method: str, /, **params: Any) -> Any:
+        status, body = self._post(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
+        if status != http.client.OK:
+            raise WakeError(f"the gateway refused: {body.decode(errors='replace')[:300]}")
+        reply = json.loads(body)
+        if "error" in reply:
+            raise WakeError(": ".join(str(reply["error"][key]) for key in ("message", "data") if key in reply["error"]))
+        return reply["result"]
+
+    def ask[T](self, kind: type[T], method: str, /, **params: Any) -> T:
+        """`call`, with the result as a `kind`."""
+        return msgspec.convert(self.call(method, **params), kind)
+
+    def _post(self, request: str) -> tuple[int, bytes]:
+        address = self._config.gateway.control_listen.dialled()
+        context = operator_context(self._config)
+        connection = http.client.HTTPSConnection(address.host, address.port, timeout=CONNECT_SECONDS, context=context)
+        with closing(connection):
+            try:
+                connection.connect()
+            except ConnectionRefusedError:
+                raise GatewayDown(
+                    f"the gateway is not running: nothing listens on {address}. Start it with `wake up`"
+                ) from None
+            except ssl.SSLError as error:
+                raise GatewayDown(
+                    f"what listens on {address} is not the gateway of {self._config.home} ({error.reason}). "
+                    "Check --config and gateway.control_listen"
+                ) from None
+            except OSError as error:
+                raise GatewayDown(f"the gateway at {address} doesn't answer: {error}") from None
+            try:
+                connection.sock.settimeout(REPLY_SECONDS)
+                connection.request("POST", "/", request.encode(), {"Content-Type": "application/json"})
+                reply = connection.getresponse()
+                return reply.status, reply.read()
+            except (OSError, http.client.HTTPException) as error:
+                raise WakeError(
+                    f"the gateway at {address} hung up without an answer ({error}). It may have stopped, or may not "
+                    "know this operator. Check with `wake status` and `wake halts` before relying on a change"
+                ) from None

@@ -1,0 +1,92 @@
+"""Waits until a change holds on every replica and in every SDK process that it concerns."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from wake_gateway.brake.database import StateError
+from wake_gateway.brake.exchanges import Cuts, combined
+from wake_gateway.brake.orders import Order
+from wake_gateway.brake.processes import Process, Processes
+from wake_gateway.brake.replica import Replica
+from wake_gateway.brake.reports import CutReport, Outcome, ProcessReport, ReplicaReport
+from wake_gateway.brake.store import Lease
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.05
+LEASES_TO_WAIT = 2
+"""A replica may renew just before it is cut off."""
+
+_CUTS = msgspec.json.Decoder(dict[str, Cuts])
+
+
+async def confirm_replicas(replica: Replica, version: int, outcome: Outcome) -> None:
+    """Fills in what was cut, and by whom."""
+    leases: dict[str, Lease] = {}
+    if replica.store.shared:
+        try:
+            leases = await _settled_leases(replica, version)
+        except StateError as error:
+            outcome.unconfirmed.append(f"the other replicas could not be asked: {error}")
+    elif replica.error:
+        outcome.unconfirmed.append(str(replica.error))
+    reports = [replica.exchanges.cuts.get(outcome.id, Cuts())]
+    for name, lease in sorted(leases.items(), key=lambda each: each[1].name):
+        cuts = reports[0] if name == replica.id else _CUTS.decode(lease.report).get(outcome.id, Cuts())
+        reports += [] if name == replica.id else [cuts]
+        state = "lost its lease" if lease.remaining < 0 else "confirmed" if lease.version >= version else "unconfirmed"
+        outcome.replicas.append(ReplicaReport(lease.name, state, cuts.count))
+        if state == "unconfirmed":
+            outcome.unconfirmed.append(f"the replica {lease.name} holds its lease, and has not confirmed")
+    total = combined(reports)
+    outcome.cut, outcome.cuts = total.count, [CutReport(*group) for group in total.between]
+    if total.failed:
+        outcome.unconfirmed.append(f"{total.failed} exchanges could not be cut: see the gateway's output")
+
+
+async def _settled_leases(replica: Replica, version: int) -> dict[str, Lease]:
+    # A reset forgets who held leases, and those run on. Until they must have ended, a replica may be unlisted.
+    await asyncio.sleep(min(replica.lease, replica.head.reset_at + replica.lease - time.time()))
+    leases = {}
+    for pause in _pauses(LEASES_TO_WAIT * replica.lease):
+        await asyncio.sleep(pause)
+        leases = await replica.store.urgently(replica.store.leases, replica.head.epoch)
+        if all(lease.version >= version or lease.remaining < 0 for lease in leases.values()):
+            break
+    return leases
+
+
+async def confirm_processes(
+    replica: Replica, processes: Processes, order: Order, version: int, patience: float, outcome: Outcome
+) -> None:
+    def concerned(ids: list[str] | None) -> dict[str, Process]:
+        return {each.id: each for each in processes.present(ids) if each.concerned_by(order)}
+
+    having: dict[str, Process] = {}
+    lacking: dict[str, Process] = {}
+    try:
+        for pause in _pauses(patience):
+            await asyncio.sleep(pause)
+            await processes.save()
+            found = await replica.store.aside(concerned, list(lacking) or None)
+            having |= {name: each for name, each in found.items() if each.has_since(replica.head.epoch, version)}
+            lacking = {name: each for name, each in found.items() if name not in having}
+            if not lacking:
+                break
+    except StateError as error:
+        outcome.unconfirmed.append(f"SDK processes could not be asked: {error}")
+    for name, process in sorted((having | lacking).items()):
+        outcome.processes.append(ProcessReport(name, process.agents, name in having))
+    outcome.unconfirmed += [
+        f"the SDK process {name} ({', '.join(process.agents)}) polled in the last minute, and has not confirmed"
+        for name, process in sorted(lacking.items())
+    ]
+
+
+def _pauses(patience: float) -> Iterator[float]:
+    deadline, pause = time.monotonic() + patience, FIRST_PAUSE
+    yield 0
+    while time.monotonic() < deadline:
+        yield pause
+        pause = min(pause * 1.5, LONGEST_PAUSE)

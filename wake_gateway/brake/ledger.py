@@ -1,0 +1,145 @@
+"""What calls leave in the store: counts that never pass a limit, and marks that expire."""
+
+import hashlib
+import time
+from collections.abc import Collection, Iterable, Mapping
+from enum import StrEnum
+from itertools import batched
+from typing import Any, NamedTuple
+
+from wake_collector.errors import WakeError
+from wake_gateway.brake.charters import Counter
+from wake_gateway.brake.database import Database
+
+ROWS_PER_WRITE = 100
+"""A call may be waiting for its turn to write."""
+NAMES_PER_READ = 500
+MAX_MARKS = 200_000
+
+LEDGER_TABLES = {
+    "wake_ledger": "epoch TEXT PRIMARY KEY",
+    "wake_counts": "serial BIGINT, key TEXT, used BIGINT, PRIMARY KEY (serial, key)",
+    "wake_marks": "space TEXT, name BYTEA, item BYTEA, value BYTEA, until DOUBLE PRECISION, "
+    "PRIMARY KEY (space, name, item)",
+}
+
+_MARK = (
+    "INSERT INTO wake_marks VALUES (?, ?, ?, ?, ?) ON CONFLICT (space, name, item) "
+    "DO UPDATE SET value = excluded.value, until = excluded.until WHERE wake_marks.until <= "
+)
+_COUNT = (
+    "INSERT INTO wake_counts VALUES (?, ?, ?) ON CONFLICT (serial, key) "
+    "DO UPDATE SET used = wake_counts.used + excluded.used WHERE wake_counts.used + excluded.used <= ?"
+)
+
+
+class Space(StrEnum):
+    ORIGINS = "origins"
+    PROOFS = "proofs"
+    LINKS = "links"
+    CALLERS = "callers"
+    NAMES = "names"
+    AGENTS = "agents"
+    NEWCOMERS = "newcomers"
+    PROCESSES = "processes"
+
+
+# Forgetting an origin or a proof early would let a call through, so those only ever expire.
+_CAPPED = [space for space in Space if space not in (Space.ORIGINS, Space.PROOFS)]
+
+
+class Mark(NamedTuple):
+    """Of two marks with one name and item, the one that lasts longer is kept."""
+
+    name: str
+    value: bytes
+    until: float
+    item: str = ""
+
+
+class _Spent(WakeError):
+    pass
+
+
+def digest(text: str) -> bytes:
+    """A key of fixed size, as names may be long and hold what a database's text can't."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16] if text else b""
+
+
+class Ledger:
+    def __init__(self, database: Database[Any]) -> None:
+        self._database = database
+
+    def spend(self, amounts: Mapping[Counter, int]) -> Counter | None:
+        """Adds all the amounts, or else none, giving a counter that has no room."""
+        if len(amounts) == 1:
+            [(only, amount)] = amounts.items()
+            fits = amount <= only.limit and self._database.write(_COUNT, only.serial, only.key, amount, only.limit)
+            return None if fits else only
+        try:
+            with self._database.transaction() as connection:
+                # Replicas take rows in one order, so that none waits for another in a circle.
+                for counter, amount in sorted(amounts.items()):
+                    row = (counter.serial, counter.key, amount, counter.limit)
+                    if amount > counter.limit or not connection.execute(_COUNT, row).rowcount:
+                        raise _Spent
+        except _Spent:
+            return counter
+        return None
+
+    def counts(self, serials: Iterable[int]) -> dict[tuple[int, str], int]:
+        rows = self._among(
+            "SELECT serial, key, used FROM wake_counts WHERE key NOT LIKE ? AND serial", serials, "task%"
+        )
+        return {(serial, key): used for serial, key, used in rows}
+
+    def mark(self, space: Space, marks: Iterable[Mark]) -> None:
+        rows = sorted((space.value, digest(each.name), digest(each.item), each.value, each.until) for each in marks)
+        if len(rows) == 1:
+            self._database.write(_MARK + "excluded.until", *rows[0])
+        else:
+            self._in_turns(_MARK + "excluded.until", rows)
+
+    def claim(self, space: Space, name: str, until: float) -> bool:
+        """True for just one of those who claim `name` before it expires."""
+        return bool(self._database.write(_MARK + "?", space.value, digest(name), b"", b"", until, time.time()))
+
+    def marks(self, space: Space, names: Iterable[str] | None = None) -> list[tuple[bytes, float]]:
+        """The value and expiry of each live mark: of `names`, or of the whole space."""
+        sql = "SELECT value, until FROM wake_marks WHERE space = ? AND until > ?"
+        if names is None:
+            return self._database.read(sql, space.value, time.time())
+        return self._among(f"{sql} AND name", map(digest, names), space.value, time.time())
+
+    def erase(self, space: Space, name: str) -> None:
+        self._database.write("DELETE FROM wake_marks WHERE space = ? AND name = ?", space.value, digest(name))
+
+    def sweep(self, version: int, serials: Collection[int]) -> None:
+        """Drops expired marks, the oldest of too many, and the counts of charters that had ended by `version`."""
+        for space in Space:
+            edge = time.time()
+            if space in _CAPPED:
+                sql = "SELECT until FROM wake_marks WHERE space = ? ORDER BY until DESC LIMIT 1 OFFSET ?"
+                edge = max([edge, *(until for (until,) in self._database.read(sql, space.value, MAX_MARKS))])
+            sql = "SELECT space, name, item, until FROM wake_marks WHERE space = ? AND until <= ?"
+            self._in_turns(
+                "DELETE FROM wake_marks WHERE space = ? AND name = ? AND item = ? AND until = ?",
+                sorted(self._database.read(sql, space.value, edge)),
+            )
+        counted = self._database.read("SELECT DISTINCT serial FROM wake_counts WHERE serial <= ?", version)
+        self._in_turns("DELETE FROM wake_counts WHERE serial = ?", sorted(r for r in counted if r[0] not in serials))
+
+    def _among(self, sql: str, values: Iterable[object], *parameters: object) -> list[Any]:
+        return [
+            row
+            for some in batched(values, NAMES_PER_READ)
+            for row in self._database.read(f"{sql} IN ({', '.join('?' * len(some))})", *parameters, *some)
+        ]
+
+    def _in_turns(self, sql: str, rows: Iterable[Any]) -> None:
+        for turn, some in enumerate(batched(rows, ROWS_PER_WRITE)):
+            if turn:
+                # Locks are not fair: without a pause, this thread would take the next turn too.
+                time.sleep(0.0002)
+            with self._database.transaction() as connection:
+                connection.executemany(sql, some)

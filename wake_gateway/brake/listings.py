@@ -1,0 +1,86 @@
+"""What operators can ask the brake."""
+
+import time
+
+import msgspec
+
+from wake.coverage import names_under
+from wake_gateway.brake.board import Board
+from wake_gateway.brake.database import StateError
+from wake_gateway.brake.flow import EVERY
+from wake_gateway.brake.orders import Halt, Quarantine
+from wake_gateway.brake.origins import holder_of
+from wake_gateway.brake.reports import CharterReport, OriginReport, Sighting
+from wake_gateway.brake.service import Brake
+from wake_gateway.identity.caller import Caller
+
+MAX_ROWS = 10_000
+
+
+class Listings:
+    """Every method takes the operator first. An empty list never stands for a state that can't be read."""
+
+    def __init__(self, brake: Brake) -> None:
+        self._brake = brake
+
+    async def halts(self, operator: str) -> list[Halt]:
+        return (await self._board()).halts
+
+    async def quarantines(self, operator: str) -> list[Quarantine]:
+        return (await self._board()).quarantines
+
+    async def charters(self, operator: str) -> list[CharterReport]:
+        charters, store = (await self._board()).charters, self._brake.store
+        counts = await store.aside(store.ledger.counts, [each.serial for each in charters])
+        reports = []
+        for each in charters:
+            used = [counts.get((each.serial, meter.counter.key), 0) for meter in each.meters]
+            progress = [counts.get((each.serial, goal.key), 0) for goal in each.goals]
+            state = "expired" if each.expires <= time.time() else "done" if each.is_done(counts) else "active"
+            reports.append(CharterReport(each.charter.name, state, used, progress, each.charter))
+        return reports
+
+    async def agents(self, operator: str, agent: str | None = None) -> list[Sighting]:
+        """The latest callers, then agents that only SDKs report, then listed ones never seen."""
+        board, brake = await self._board(), self._brake
+        await brake.roster.save()
+
+        def look() -> list[Sighting]:
+            found = brake.roster.sightings()
+            called = {name for each in found for name in names_under(each.agent)}
+            polling = {name for process in brake.processes.present() for name in process.agents} - called
+            found += [Sighting(name, via="sdk") for name in sorted(polling)]
+            found += [Sighting(name, via="listed") for name in sorted(brake.roster.listed - called - polling)]
+            found = [each for each in found if agent is None or agent in _caller(each).under][:MAX_ROWS]
+            halts = (tuple(halt.id for halt in board.halts_on(_caller(each), None)) for each in found)
+            return [msgspec.structs.replace(each, halts=ids) for each, ids in zip(found, halts, strict=True)]
+
+        return await brake.store.aside(look)
+
+    async def origins(self, operator: str, agent: str | None = None) -> list[OriginReport]:
+        await self._board()
+        origins = self._brake.origins
+        await origins.flush()
+
+        def look() -> list[OriginReport]:
+            reports = [
+                OriginReport(holder, name, None if name == EVERY else route, until, route if name == EVERY else None)
+                for holder, held in origins.stored(None if agent is None else [holder_of(agent)]).items()
+                for (route, name), stored in held.items()
+                if (until := origins.expiry(holder, (route, name), stored)) > time.time()
+            ]
+            return sorted(reports, key=lambda each: (each.agent, each.origin))[:MAX_ROWS]
+
+        return await self._brake.store.aside(look)
+
+    async def _board(self) -> Board:
+        await self._brake.replica.catch_up()
+        if self._brake.replica.error:
+            raise StateError("; ".join(self._brake.problems()))
+        return self._brake.replica.board
+
+
+def _caller(sighting: Sighting) -> Caller:
+    names = (sighting.agent, *sighting.actors, sighting.subject or sighting.agent)
+    under = frozenset(each for name in names for each in names_under(name))
+    return Caller(name=sighting.agent, identity=sighting.identity, under=under, cut=sighting.cut)

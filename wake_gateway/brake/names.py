@@ -1,0 +1,68 @@
+"""Checks the names that an operator gives against the agents that are known."""
+
+import difflib
+from collections.abc import Sequence
+
+from wake.coverage import names_under
+from wake_collector.errors import WakeError
+from wake_gateway.brake.ledger import Space
+from wake_gateway.brake.origins import holder_of
+from wake_gateway.brake.reports import Outcome
+from wake_gateway.brake.service import Brake
+
+NAMES_TO_COMPARE = 2000
+
+
+async def unknown_among(brake: Brake, names: Sequence[str]) -> dict[str, str]:
+    """Each name that is under no listed or seen agent, with a sentence that offers the nearest names."""
+    doubtful = [name for name in names if not brake.roster.knows(name)]
+    if not doubtful:
+        return {}
+    await brake.roster.save()
+    known = brake.roster.names()
+
+    def look() -> dict[str, str]:
+        # A user can be halted too, and an agent may be known to its SDK alone.
+        others = set(brake.roster.stored(Space.NAMES, map(holder_of, doubtful)))
+        others.update(holder_of(agent) for process in brake.processes.present() for agent in process.agents)
+        candidates = {each.lower(): each for each in [*known[:NAMES_TO_COMPARE], *sorted(others)[:NAMES_TO_COMPARE]]}
+        return {name: _unknown(name, candidates) for name in doubtful if holder_of(name) not in others}
+
+    return await brake.store.urgently(look)
+
+
+def _unknown(name: str, candidates: dict[str, str]) -> str:
+    holder = holder_of(name)
+    near = [candidates[each] + name[len(holder) :] for each in difflib.get_close_matches(holder.lower(), candidates)]
+    advice = f"Did you mean {' or '.join(near)}?" if near else "`wake agents` shows who has."
+    return f"no agent named {name} is listed or has called. {advice}"
+
+
+async def require_known(brake: Brake, names: Sequence[str]) -> None:
+    if unknown := await unknown_among(brake, names):
+        raise WakeError(f"{' '.join(unknown.values())} Nothing was changed. To use the name as it is, add --force.")
+
+
+async def out_of_reach(brake: Brake, names: Sequence[str], outcome: Outcome) -> list[str]:
+    """Says of each halted sub-agent that has no credentials of its own that the gateway can't stop it."""
+    children = [name for name in names if len(names_under(name)) > 1]
+    if not children:
+        return []
+    await brake.roster.save()
+    family = {each for name in children for each in names_under(name)}
+    seen = set(await brake.store.urgently(brake.roster.stored, Space.NAMES, family))
+    notes = []
+    for name in children:
+        if name in seen:
+            continue
+        parents = sorted(names_under(name)[1:], key=len, reverse=True)
+        parent = next((each for each in parents if each in seen), parents[-1])
+        hosts = [each for each in outcome.processes if each.confirmed and set(each.agents) & {name, *parents}]
+        inside = (
+            "The SDK stops it from inside, while the agent's code is sound" if hosts else "No SDK process has this halt"
+        )
+        notes.append(
+            f"{name} has never called with credentials of its own. The gateway alone can't stop calls that it makes "
+            f"with {parent}'s. {inside}. To be sure: wake halt {parent}"
+        )
+    return notes

@@ -1,0 +1,211 @@
+"""What entered each agent.
+
+A note is shared by every name that a call is under, and a name is always under its outermost part. So notes are kept
+for outermost names alone, the holders, and a new sub-agent or instance neither starts clean nor takes memory.
+"""
+
+import json
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import Future
+
+from wake.coverage import names_under
+from wake_gateway.brake.flow import EVERY, MAX_ORIGINS, TOO_MANY, FlowRules, Origin
+from wake_gateway.brake.ledger import Mark, Space
+from wake_gateway.brake.store import Store
+
+CACHED_NOTES = 100_000
+SLACK = 1 / 16
+"""A stored note lasts this much of a window longer than it must, so that a busy stream seldom writes."""
+
+_INSTANCE = re.compile(r"#[^/]*")
+
+
+def holder_of(name: str) -> str:
+    return min(names_under(name), key=len)
+
+
+def origin_of(agent: str) -> str:
+    """Origins name agents, not instances."""
+    return f"agent:{_INSTANCE.sub('', agent) if len(names_under(agent)) > 1 else agent}"
+
+
+class _Note:
+    __slots__ = ("stored", "until")
+
+    def __init__(self, until: float) -> None:
+        self.until = self.stored = until
+
+
+class _Holding:
+    """`offended` has at least the rules that the notes offend."""
+
+    __slots__ = ("notes", "offended")
+
+    def __init__(self) -> None:
+        self.notes: dict[Origin, _Note] = {}
+        self.offended = 0
+
+
+type _Due = list[tuple[str, Origin, _Note]]
+
+
+class Origins:
+    """The store is the truth. Memory is a copy of part of it or, if it is shared, of what this replica wrote."""
+
+    def __init__(self, store: Store, flow: FlowRules, window: float) -> None:
+        self._store = store
+        self._holdings: OrderedDict[str, _Holding] = OrderedDict()
+        self._size = 0
+        self._postponed: set[tuple[Sequence[str], Sequence[str]]] = set()
+        self.configure(flow, window)
+
+    def configure(self, flow: FlowRules, window: float) -> None:
+        self._flow, self._window = flow, window
+        for holding in self._holdings.values():
+            holding.offended = -1
+
+    def forget(self, holder: str | None = None) -> None:
+        """Drops the copy in memory."""
+        for name in list(self._holdings) if holder is None else self._holdings.keys() & {holder}:
+            self._size -= 1 + len(self._holdings.pop(name).notes)
+
+    def may_offend(self, holders: Iterable[str], rules: int) -> bool:
+        if self._store.shared:
+            return True
+        for holder in holders:  # noqa: SIM110 (a generator costs twice as much)
+            if (self._holdings.get(holder) or self._load(holder)).offended & rules:
+                return True
+        return False
+
+    async def of(self, holders: Sequence[str]) -> Collection[Origin]:
+        return await self._store.ask(self._fetch if self._store.shared else self._recall, holders)
+
+    def note(self, holders: Iterable[str], origins: Collection[Origin]) -> Future[None] | None:
+        until = time.time() + self._window
+        due: _Due = []
+        for holder in holders:
+            holding = self._holdings.get(holder) or self._load(holder)
+            for origin in origins:
+                note = holding.notes.get(origin)
+                if note is None:
+                    origin, note = self._add(holding, origin, until)
+                note.until = until
+                if note.stored < until:
+                    due.append((holder, origin, note))
+        if not due:
+            return None
+        self._shrink()
+        written = self._store.soon(self._write, due, until + self._window * SLACK)
+        # Content that no rule minds needn't wait for the network.
+        return written if written and any(self._flow.offended_by(origin) for _, origin, _ in due) else None
+
+    def pass_on(self, senders: Sequence[str], holders: Sequence[str], *added: Origin) -> Future[None] | None:
+        """Notes `added`, and all that has entered the senders."""
+        if not self._store.shared:
+            return self.note(holders, (*added, *self._recall(senders)))
+        if self._flow.rules:
+            return self._store.soon(self._copy, senders, holders, added)
+        self._postponed.add((senders, holders))
+        return self.note(holders, added)
+
+    async def flush(self) -> None:
+        """Passes on what no rule was waiting for."""
+        for senders, holders in list(self._postponed):
+            self._postponed.discard((senders, holders))
+            try:
+                await self._store.aside(self._copy, senders, holders, ())
+            except BaseException:
+                self._postponed.add((senders, holders))
+                raise
+
+    def stored(self, holders: Iterable[str] | None = None) -> dict[str, dict[Origin, float]]:
+        """Blocks."""
+        found: dict[str, dict[Origin, float]] = {}
+        for value, until in self._store.ledger.marks(Space.ORIGINS, holders):
+            holder, route, name = json.loads(value)
+            found.setdefault(holder, {})[route, name] = until
+        return found
+
+    def expiry(self, holder: str, origin: Origin, stored: float) -> float:
+        """When a stored note really ends, as far as this process knows."""
+        holding = None if self._store.shared else self._holdings.get(holder)
+        if holding is None:
+            return stored
+        return holding.notes[origin].until if origin in holding.notes else 0
+
+    def _load(self, holder: str) -> _Holding:
+        holding = _Holding()
+        if not self._store.shared:
+            for origin, until in self.stored([holder]).get(holder, {}).items():
+                holding.notes[origin] = _Note(until)
+                holding.offended |= self._flow.offended_by(origin)
+        self._shrink()
+        self._holdings[holder] = holding
+        self._size += 1 + len(holding.notes)
+        return holding
+
+    def _shrink(self) -> None:
+        while self._size > CACHED_NOTES:
+            self._size -= 1 + len(self._holdings.popitem(last=False)[1].notes)
+
+    def _add(self, holding: _Holding, origin: Origin, until: float) -> tuple[Origin, _Note]:
+        if len(holding.notes) >= MAX_ORIGINS and origin[1] != EVERY:
+            self._prune(holding, until - self._window)
+            if len(holding.notes) >= MAX_ORIGINS:
+                origin = TOO_MANY
+        if origin not in holding.notes:
+            holding.notes[origin] = _Note(0)
+            holding.offended |= self._flow.offended_by(origin)
+            self._size += 1
+        return origin, holding.notes[origin]
+
+    def _prune(self, holding: _Holding, now: float) -> None:
+        live = {origin: note for origin, note in holding.notes.items() if note.until > now}
+        self._size -= len(holding.notes) - len(live)
+        holding.notes, holding.offended = live, 0
+        for origin in live:
+            holding.offended |= self._flow.offended_by(origin)
+
+    def _recall(self, holders: Sequence[str]) -> Collection[Origin]:
+        now, found = time.time(), set[Origin]()
+        for holder in holders:
+            holding = self._holdings.get(holder) or self._load(holder)
+            live = [origin for origin, note in holding.notes.items() if note.until > now]
+            if len(live) < len(holding.notes) or holding.offended < 0:
+                self._prune(holding, now)
+            found.update(live)
+        return found
+
+    def _fetch(self, holders: Sequence[str]) -> Collection[Origin]:
+        return _union(self.stored(holders).values())
+
+    def _write(self, due: _Due, until: float) -> None:
+        self._store.ledger.mark(Space.ORIGINS, [_mark(holder, origin, until) for holder, origin, _ in due])
+        for _, _, note in due:
+            note.stored = until
+
+    def _copy(self, senders: Sequence[str], holders: Sequence[str], added: Sequence[Origin]) -> None:
+        until = time.time() + self._window
+        stored = self.stored({*senders, *holders})
+        origins = _union(stored.get(sender, {}) for sender in senders).union(added)
+        marks = []
+        for holder in holders:
+            held = stored.get(holder, {})
+            passed = origins if len(origins | held.keys()) <= MAX_ORIGINS else (origins & held.keys()) | {TOO_MANY}
+            marks += [_mark(holder, each, until + self._window * SLACK) for each in passed if held.get(each, 0) < until]
+        self._store.ledger.mark(Space.ORIGINS, marks)
+
+
+def _union(holdings: Iterable[Collection[Origin]]) -> set[Origin]:
+    found: set[Origin] = set()
+    for origins in holdings:
+        found.update(origins, [TOO_MANY] if len(origins) > MAX_ORIGINS else [])
+    return found
+
+
+def _mark(holder: str, origin: Origin, until: float) -> Mark:
+    value = json.dumps([holder, *origin])
+    return Mark(holder, value.encode(), until, item=value)

@@ -1,0 +1,78 @@
+"""The names and patterns that operators write: a pattern is exact, or ends in `*`."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+MAX_NAME_LENGTH = 1024
+MAX_NAMES = 1000
+
+# An id travels in the wake-halts header, which commas divide.
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
+
+
+def check_id(text: str) -> None:
+    if not _ID.fullmatch(text):
+        raise ValueError(f"id: {text[:140]!r} must be 1 to 128 letters, digits and - _ . : and start with no sign")
+
+
+def check_patterns(field: str, patterns: Sequence[str] | None) -> None:
+    if len(patterns or ()) > MAX_NAMES:
+        raise ValueError(f"{field}: at most {MAX_NAMES:,} entries fit")
+    for pattern in patterns or ():
+        if not pattern.strip():
+            raise ValueError(f"{field}: a name is blank")
+        if len(pattern) > MAX_NAME_LENGTH:
+            raise ValueError(f"{field}: a name is longer than {MAX_NAME_LENGTH:,} characters")
+        if pattern != pattern.strip() or not pattern.isprintable():
+            raise ValueError(f"{field}: {pattern!a} has a space at one end, or an invisible character")
+        if "*" in pattern[:-1]:
+            raise ValueError(f"{field}: {pattern!r} may have * only at its end")
+
+
+def check_names(field: str, names: Sequence[str] | None) -> None:
+    for name in names or ():
+        if "*" in name:
+            raise ValueError(f"{field}: {name[:140]!r} must be exact, with no *. An agent's name covers its sub-agents")
+    check_patterns(field, names)
+
+
+def check_given(**fields: Sequence[str] | None) -> None:
+    """Refuses an empty list, which one reader takes for everything and another for nothing."""
+    for field, patterns in fields.items():
+        if patterns is not None and not patterns:
+            raise ValueError(f"{field}: an empty list matches nothing. Name something, or leave {field} out")
+        check_patterns(field, patterns)
+
+
+class PatternIndex:
+    """Finds which of many lists of patterns match, as a bit for each list. A list that is None matches anything."""
+
+    def __init__(self, lists: Iterable[Sequence[str] | None]) -> None:
+        self._unconditional = 0
+        self._exact: dict[str, int] = {}
+        self._prefixes: dict[str, int] = {}
+        for place, patterns in enumerate(lists):
+            if patterns is None:
+                self._unconditional |= 1 << place
+            for pattern in patterns or ():
+                table, text = (self._prefixes, pattern[:-1]) if pattern.endswith("*") else (self._exact, pattern)
+                table[text] = table.get(text, 0) | 1 << place
+        self._lengths = sorted({len(prefix) for prefix in self._prefixes})
+
+    def matching(self, values: Iterable[str]) -> int:
+        """The lists that match any of `values`."""
+        found = self._unconditional
+        for value in values:
+            found |= self._exact.get(value, 0)
+            for length in self._lengths:
+                found |= self._prefixes.get(value[:length], 0)
+        return found
+
+
+def chosen[T](bits: int, among: Sequence[T]) -> list[T]:
+    """The members of `among` whose bits are set, in order."""
+    found = []
+    while bits:
+        found.append(among[(bits & -bits).bit_length() - 1])
+        bits &= bits - 1
+    return found

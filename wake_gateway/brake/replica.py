@@ -1,0 +1,246 @@
+"""This gateway's view of the state: it follows the store, holds the lease, and fails closed."""
+
+import asyncio
+import logging
+import math
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from wake_gateway.brake import metrics
+from wake_gateway.brake.board import Board, together
+from wake_gateway.brake.charters import Enforced
+from wake_gateway.brake.database import StateError, StateUnavailable
+from wake_gateway.brake.exchanges import Exchanges
+from wake_gateway.brake.flow import FlowRules
+from wake_gateway.brake.orders import Charter, Halt, Quarantine
+from wake_gateway.brake.store import Head, Lease, Store
+from wake_gateway.brake.verdict import Denial, UnderWay
+from wake_gateway.config.file import Config
+
+POLL_SECONDS = 0.25
+RENEWALS_PER_LEASE = 5
+TRUSTED_LEASE = 0.9
+"""A replica stops this early, in case its clock runs slower than the database's."""
+
+logger = logging.getLogger(__name__)
+
+type _Orders = list[Halt | Quarantine | Enforced]
+
+
+def refusal(error: StateError) -> Denial:
+    """Agents are not told where the state is kept."""
+    return Denial(
+        (error.cause,), f"Wake refused this call: it can't check its brake ({error.cause}). Tell an operator."
+    )
+
+
+class Replica:
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        flow: FlowRules,
+        *,
+        prepare: Callable[[bool], Callable[[Head], None]],
+    ) -> None:
+        """`prepare(afresh)` runs off the loop with each look at the store. Its result runs on the loop."""
+        self.store = store
+        self.id = secrets.token_hex(8)
+        self.name = f"{socket.gethostname()}:{config.gateway.control_listen.port} (pid {os.getpid()})"
+        self.lease = config.state.lease.seconds
+        self.head = Head()
+        self.board = Board([], flow)
+        self.exchanges = Exchanges()
+        self.unsaved: dict[str, Halt] = {}
+        self.error: StateError | None = StateUnavailable("the brake has not started")
+        self.trusted_until = 0.0
+        """On the monotonic clock. Past it, every call is refused."""
+        self.rules_changed = asyncio.Event()
+        self._prepare = prepare
+        self._stored: _Orders = []
+        self._last_failure = "no answer"
+        self._looking = asyncio.Lock()
+        self._nudged = asyncio.Event()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._next_expiry = math.inf
+
+    def is_trusted(self) -> bool:
+        return time.monotonic() < self.trusted_until
+
+    def is_stored(self, halt_id: str) -> bool:
+        return any(isinstance(each, Halt) and each.id == halt_id for each in self._stored)
+
+    def distrust(self) -> Denial:
+        """The refusal for a call that comes after `trusted_until`."""
+        return refusal(self.error or self._lapse())
+
+    async def follow(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.store.listen(lambda: loop.call_soon_threadsafe(self._nudged.set))
+        pause = min(1, self.lease / RENEWALS_PER_LEASE) if self.store.shared else POLL_SECONDS
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._nudged.wait()
+            self._nudged.clear()
+            await self.catch_up()
+            # The wall clock may have jumped past the timer.
+            if time.time() >= self._next_expiry:
+                self._cut_covered()
+
+    async def catch_up(self) -> None:
+        """Enforces all that the store held when this was called, unless it can't be read."""
+        async with self._looking:
+            try:
+                before = self.head
+                await self._look()
+                if self.store.shared and self.head != before:
+                    await self.store.urgently(self.store.renew, self.id, self.head.epoch, self._claim())
+            except StateError as error:
+                metrics.STORE_ERRORS.inc()
+                self._last_failure = str(error)
+                # A lease carries a replica over a short outage: no halt is confirmed without it until that ends.
+                if self.error or not (isinstance(error, StateUnavailable) and self.store.shared):
+                    self.fail(error)
+            except Exception as error:
+                logger.exception("Wake could not read the brake's state")
+                self.fail(StateError(f"can't read the brake's state in {self.store.place}: {error!r}"))
+
+    def fail(self, error: StateError, *, quietly: bool = False) -> None:
+        before, self.error, self.trusted_until = self.error, error, 0
+        metrics.HEALTHY.set(0)
+        if not quietly and str(before) != str(error):
+            logger.warning("Wake refuses every call: %s", error)
+        denial = refusal(error)
+        self.exchanges.cut(lambda _: denial)
+        if before is None or before.cause != error.cause:
+            self.tell_sdks()
+
+    def rebuild(self, flow: FlowRules | None = None) -> None:
+        """Enforces a change to `unsaved`, or new flow rules."""
+        self._enforce(Board([*self._stored, *self.unsaved.values()], flow or self.board.flow))
+        self.tell_sdks()
+
+    async def paused[T](self, work: Callable[[], T]) -> T:
+        """Runs blocking `work` between two looks at the store."""
+        async with self._looking:
+            return await self.store.urgently(work)
+
+    async def resign(self) -> None:
+        self.fail(StateUnavailable("the gateway is stopping"), quietly=True)
+        for timer in self._timers.values():
+            timer.cancel()
+        with suppress(StateError, TimeoutError):
+            await asyncio.wait_for(self.store.urgently(self.store.resign, self.id), 1)
+
+    async def _look(self) -> None:
+        asked, afresh, flow = time.monotonic(), self.error is not None, self.board.flow
+        head, board, adopt = await self.store.urgently(self._read, afresh, self._claim(), flow)
+        trusted_until = asked + self.lease * TRUSTED_LEASE if self.store.shared else math.inf
+        # Trust that ended during the look is regained by a look that reads everything.
+        if time.monotonic() >= trusted_until or (self.error and not afresh):
+            self._nudged.set()
+            return
+        adopt(head)
+        before, self.head = self.head, head
+        if self.error and before.epoch:
+            logger.info("Wake has the brake's state again")
+        self.error, self.trusted_until = None, trusted_until
+        metrics.HEALTHY.set(1)
+        metrics.VERSION.set(head.version)
+        if self.store.shared:
+            self._set_timer("lease", trusted_until - time.monotonic(), self._lapse)
+        if board:
+            self._stored = list(board.orders.values())
+            if self.unsaved or flow is not self.board.flow:
+                self.rebuild()
+            else:
+                self._enforce(board)
+        if afresh or (before.epoch, before.rules_version) != (head.epoch, head.rules_version):
+            self.tell_sdks()
+
+    def _read(self, afresh: bool, claim: Lease, flow: FlowRules) -> tuple[Head, Board | None, Callable[[Head], None]]:
+        self.store.check()
+        if afresh:
+            self._read_head()
+        # The lease comes first. Whoever found it lapsed had stored their halt by then, so the read below finds it.
+        self.store.renew(self.id, self.head.epoch, claim)
+        head = self._read_head()
+        afresh = afresh or head.epoch != self.head.epoch
+        board = None
+        if afresh or head.version != self.head.version:
+            known = {(each.charter if isinstance(each, Enforced) else each).id: each for each in self._stored}
+            orders: _Orders = []
+            for name, serial, order in self.store.orders(0 if afresh else self.head.version):
+                orders.append(Enforced(order, serial) if isinstance(order, Charter) else order or known[name])
+            board = Board(orders, flow)
+        return head, board, self._prepare(afresh)
+
+    def _read_head(self) -> Head:
+        head, known = self.store.head(), self.head
+        if head.epoch == known.epoch and head.version < known.version:
+            raise StateError(f"the brake's state in {self.store.place} went back in time, and may have lost halts")
+        if known.epoch and head.epoch != known.epoch and not head.reset_at:
+            raise StateError(f"the brake's state in {self.store.place} was replaced by another, without its halts")
+        return head
+
+    def _claim(self) -> Lease:
+        report = msgspec.json.encode(self.exchanges.cuts) if self.store.shared else b""
+        return Lease(self.name, self.head.version, self.lease, report)
+
+    def _lapse(self) -> StateError:
+        error = StateUnavailable(f"this replica could not renew its lease ({self._last_failure})")
+        if self.error is None:
+            self.fail(error)
+            # Threads may be waiting on connections that will never answer.
+            self.store.disconnect()
+        return error
+
+    def _enforce(self, board: Board) -> None:
+        before, self.board = self.board, board
+        if any(halt.id not in before.orders for halt in board.halts) or self._expiries(board) <= time.time():
+            self._cut_covered()
+        else:
+            self._await_expiry()
+        before.retire()
+        counts = {"halt": len(board.halts), "quarantine": len(board.quarantines), "charter": len(board.charters)}
+        for kind, count in (counts | {"flow_rule": len(board.flow.rules)}).items():
+            metrics.IN_FORCE.labels(kind).set(count)
+        metrics.UNSAVED.set(len(self.unsaved))
+
+    def _expiries(self, board: Board) -> float:
+        return min((each.expires for each in board.charters), default=math.inf)
+
+    def _cut_covered(self) -> None:
+        board, now = self.board, time.time()
+        any_expired = self._expiries(board) <= now
+
+        def judge(exchange: UnderWay) -> Denial | None:
+            denial = board.halted(exchange.caller, exchange.receiver)
+            if denial or not any_expired:
+                return denial
+            charters = board.charters_on(exchange.caller, exchange.receiver)
+            return together(each.expired for each in charters if each.expires <= now)
+
+        self.exchanges.cut(judge)
+        self._await_expiry(now)
+
+    def _await_expiry(self, now: float = 0) -> None:
+        self._next_expiry = min((each.expires for each in self.board.charters if each.expires > now), default=math.inf)
+        if self._next_expiry < math.inf:
+            self._set_timer("expiry", self._next_expiry - time.time(), self._cut_covered)
+
+    def _set_timer(self, name: str, delay: float, ring: Callable[[], object]) -> None:
+        if name in self._timers:
+            self._timers[name].cancel()
+        self._timers[name] = asyncio.get_running_loop().call_later(delay, ring)
+
+    def tell_sdks(self) -> None:
+        self.rules_changed.set()
+        self.rules_changed = asyncio.Event()

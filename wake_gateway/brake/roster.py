@@ -1,0 +1,141 @@
+"""Who has called: for `wake agents`, for catching a misspelt name, and for telling agents from users."""
+
+import json
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+import msgspec
+
+from wake.coverage import names_under
+from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space
+from wake_gateway.brake.origins import holder_of, origin_of
+from wake_gateway.brake.reports import Sighting
+from wake_gateway.brake.store import Store
+from wake_gateway.config.file import Config
+from wake_gateway.identity.caller import Caller
+
+CACHED_CALLERS = 32768
+MAX_UNSAVED = 50_000
+REMEMBERED_SECONDS = 30 * 86400
+NEWCOMER_LEASES = 2
+"""A replica that is away for longer than its lease reads all the agents again."""
+
+
+class Parties(msgspec.Struct, frozen=True):
+    """The holders of a caller's origins."""
+
+    agents: tuple[str, ...]
+    perhaps_users: tuple[str, ...]
+    everyone: tuple[str, ...]
+    origin: str
+
+
+class Roster:
+    def __init__(self, store: Store, config: Config, hurry: Callable[[], object]) -> None:
+        """`hurry` asks for an early `save_newcomers`."""
+        self._store = store
+        self._hurry = hurry
+        self._agents: OrderedDict[str, None] = OrderedDict()
+        self._newcomers: set[str] = set()
+        self._unsaved: dict[Caller, float] = {}
+        self.parties = lru_cache(CACHED_CALLERS)(self._parties)
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        receivers = [route.agent or name for name, route in config.routes.items() if route.kind == "a2a"]
+        self.listed = {each for name in (*config.agents, *receivers) for each in names_under(name)}
+        self.by_identity = {identity: name for name, agent in config.agents.items() for identity in agent.identities}
+        self._lease = config.state.lease.seconds
+
+    def saw(self, caller: Caller, now: float) -> None:
+        if caller not in self._unsaved:
+            if len(self._unsaved) >= MAX_UNSAVED:
+                return
+            self._welcome(self.parties(caller).agents)
+        self._unsaved[caller] = now
+
+    def holders(self, caller: Caller) -> tuple[str, ...]:
+        """Those who share what enters `caller`."""
+        parties = self.parties(caller)
+        holders = parties.agents
+        for name in parties.perhaps_users:
+            if name in self._agents or name in self.listed:
+                holders += (name,)
+        return holders
+
+    def knows(self, name: str) -> bool:
+        """Whether `name` is under an agent that is listed or has called. Users are only in the store."""
+        holder = holder_of(name)
+        return holder in self.listed or holder in self._agents
+
+    def names(self) -> list[str]:
+        return [*self.listed, *self._agents]
+
+    def learn(self, agents: Iterable[str]) -> None:
+        for name in agents:
+            self._agents[name] = None
+            self._agents.move_to_end(name)
+            if len(self._agents) > MAX_MARKS:
+                self._agents.popitem(last=False)
+
+    def stored(self, space: Space, names: Iterable[str] | None = None) -> list[str]:
+        """Blocks. The names in one of the spaces of names, the longest unseen first."""
+        marks = sorted(self._store.ledger.marks(space, names), key=lambda mark: mark[1])
+        return [value.decode(errors="surrogatepass") for value, _ in marks]
+
+    def sightings(self) -> list[Sighting]:
+        """Blocks. The latest first."""
+        marks = sorted(self._store.ledger.marks(Space.CALLERS), key=lambda mark: -mark[1])
+        return [_sighting(value, until - REMEMBERED_SECONDS) for value, until in marks]
+
+    async def save_newcomers(self) -> None:
+        newcomers, self._newcomers = self._newcomers, set()
+        if newcomers:
+            await self._store.aside(self._introduce, newcomers)
+
+    async def save(self) -> None:
+        """A failed save is not repeated: whoever calls again is saved then."""
+        unsaved, self._unsaved = self._unsaved, {}
+        if unsaved:
+            await self._store.aside(self._save, unsaved)
+
+    def _parties(self, caller: Caller) -> Parties:
+        agents = {holder_of(name) for name in caller.under - caller.perhaps_users}
+        others = {holder_of(name) for name in caller.perhaps_users} - agents
+        return Parties(tuple(agents), tuple(others), (*agents, *others), origin_of(caller.name))
+
+    def _welcome(self, agents: tuple[str, ...]) -> None:
+        for name in agents:
+            if name not in self._agents:
+                self._newcomers.add(name)
+                self._hurry()
+        self.learn(agents)
+
+    def _introduce(self, names: Iterable[str]) -> None:
+        now = time.time()
+        self._store.ledger.mark(Space.AGENTS, [_named(name, now + REMEMBERED_SECONDS) for name in names])
+        if self._store.shared:
+            until = now + NEWCOMER_LEASES * self._lease
+            self._store.ledger.mark(Space.NEWCOMERS, [_named(name, until) for name in names])
+            self._store.announce()
+
+    def _save(self, unsaved: dict[Caller, float]) -> None:
+        callers, names, agents = {}, {}, {}
+        for caller, seen in sorted(unsaved.items(), key=lambda each: each[1]):
+            until = seen + REMEMBERED_SECONDS
+            callers[json.dumps([caller.name, caller.identity, caller.subject, caller.actors, caller.cut])] = until
+            names.update(dict.fromkeys(caller.under, until))
+            agents.update(dict.fromkeys(self.parties(caller).agents, until))
+        for space, expiries in ((Space.CALLERS, callers), (Space.NAMES, names), (Space.AGENTS, agents)):
+            self._store.ledger.mark(space, [_named(name, until) for name, until in expiries.items()])
+
+
+def _named(name: str, until: float) -> Mark:
+    return Mark(name, name.encode(errors="surrogatepass"), until)
+
+
+def _sighting(value: bytes, last_seen: float) -> Sighting:
+    name, identity, subject, actors, cut = json.loads(value)
+    return Sighting(name, identity, subject, tuple(actors), cut, last_seen)

@@ -1,0 +1,247 @@
+"""The brake, as the gateway's exchanges use it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from time import monotonic, time
+from typing import Any
+
+from wake.events import Event
+from wake_gateway.brake import metrics
+from wake_gateway.brake.board import Plan
+from wake_gateway.brake.changes import Journal, brake_event
+from wake_gateway.brake.charters import Meter
+from wake_gateway.brake.database import StateError, StateUnavailable
+from wake_gateway.brake.flow import CUT_CHAIN, FlowRules
+from wake_gateway.brake.ledger import Mark, Space
+from wake_gateway.brake.origins import Origins, holder_of
+from wake_gateway.brake.patterns import MAX_NAME_LENGTH
+from wake_gateway.brake.processes import Processes
+from wake_gateway.brake.replica import Replica, refusal
+from wake_gateway.brake.roster import Roster
+from wake_gateway.brake.state import open_store
+from wake_gateway.brake.store import Head
+from wake_gateway.brake.tally import Tally
+from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
+from wake_gateway.config.file import Config
+from wake_gateway.identity.caller import Caller
+
+LINK_SECONDS = 7 * 86400
+MAX_ORIGIN_LENGTH = MAX_NAME_LENGTH + 1
+"""No pattern is long enough to notice the rest."""
+HURRIED_SECONDS, TIDY_SECONDS, ROSTER_SECONDS, SWEEP_SECONDS = 0.02, 1, 10, 300
+
+logger = logging.getLogger(__name__)
+
+_ALLOWED = Verdict()
+
+
+class Brake:
+    def __init__(self, config: Config, record: Callable[[Event], None]) -> None:
+        config.flow.check_routes(config.routes)
+        self.config = config
+        self.store = open_store(config)
+        self._hurried = asyncio.Event()
+        flow = FlowRules(config.flow.rules)
+        self.replica = Replica(self.store, config, flow, prepare=self._prepare)
+        self.origins = Origins(self.store, flow, config.flow.window.seconds)
+        self.roster = Roster(self.store, config, self._hurried.set)
+        self.processes = Processes(self.store, self._hurried.set)
+        self.journal = Journal(self.replica, record)
+        self._tally = Tally(self.store)
+        self._record = record
+        self._open = self.replica.exchanges.open
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """On return, all that is stored is in force. A state that can't be read refuses calls, and stops no start."""
+        self.store.claim()
+        metrics.UNDER_WAY.set_function(self._open.__len__)
+        await self.replica.catch_up()
+        with suppress(StateError):
+            await self.journal.recover()
+        self._tasks = [
+            asyncio.create_task(work)
+            for work in (
+                self.replica.follow(),
+                self._repeat(HURRIED_SECONDS, self.roster.save_newcomers, self.processes.save, after=self._hurried),
+                self._repeat(TIDY_SECONDS, self.journal.save_halts),
+                self._repeat(TIDY_SECONDS, self.origins.flush, self.processes.save, self._tidy),
+                self._repeat(ROSTER_SECONDS, self.roster.save, self.journal.recover),
+                self._repeat(SWEEP_SECONDS, self._sweep),
+            )
+        ]
+
+    async def stop(self) -> None:
+        """Cuts whatever is still under way, since no halt could reach it afterwards."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self.replica.error is None:
+            with suppress(StateError, TimeoutError):
+                async with asyncio.timeout(self.replica.lease):
+                    for save in (self.origins.flush, self.processes.save, self.roster.save):
+                        await save()
+        await self.replica.resign()
+        self.store.close()
+
+    def reload(self, config: Config) -> None:
+        """Raises ValueError, with nothing changed, for a rule that names no route. [state] needs a restart."""
+        config.flow.check_routes(config.routes)
+        flow = FlowRules(config.flow.rules)
+        self.origins.configure(flow, config.flow.window.seconds)
+        self.roster.configure(config)
+        self.replica.rebuild(flow)
+
+    def problems(self) -> list[str]:
+        found = [f"the halt {name} is not stored, so it holds on this gateway alone" for name in self.replica.unsaved]
+        if error := self.replica.error:
+            advice = "" if isinstance(error, StateUnavailable) else ". Restore it, or run `wake state reset`"
+            found.insert(0, f"every call is refused as {error.cause}: {error}{advice}")
+        return found
+
+    def record_change(self, action: str, operator: str, details: Mapping[str, Any]) -> None:
+        metrics.CHANGES.labels(action).inc()
+        self._record(brake_event(action, operator, details))
+
+    def track(self, exchange: UnderWay) -> None:
+        self._open[id(exchange)] = exchange
+
+    def untrack(self, exchange: UnderWay) -> None:
+        self._open.pop(id(exchange), None)
+
+    def stopped(self, caller: Caller, receiver: str | None) -> Denial | None:
+        replica = self.replica
+        return replica.board.halted(caller, receiver) if monotonic() < replica.trusted_until else replica.distrust()
+
+    async def admit(self, calls: Sequence[Call]) -> Verdict:
+        """Halts, then flow rules, then charters. Budgets come last, so that a refused call uses none."""
+        replica, now = self.replica, time()
+        if monotonic() >= replica.trusted_until:
+            return Verdict(replica.distrust())
+        board = replica.board
+        plans = []
+        for place, call in enumerate(calls):
+            self.roster.saw(call.caller, now)
+            plan = board.plan(call)
+            if plan.halted:
+                return Verdict(plan.halted, place)
+            plans.append(plan)
+        try:
+            verdict = _ALLOWED
+            for place, plan in enumerate(plans):
+                caller = calls[place].caller
+                if plan.rules and (caller.cut or self._may_offend(caller, plan.rules)):
+                    origins = [CUT_CHAIN] if caller.cut else await self.origins.of(self.roster.parties(caller).everyone)
+                    verdict = _joined(verdict, board.flow.judge(plan.rules, origins), place)
+                    if verdict.denial:
+                        return verdict
+            return await self._within_charters(calls, plans, now) or verdict
+        except StateError as error:
+            metrics.STORE_ERRORS.inc()
+            logger.warning("Wake refused a call: %s", error)
+            return Verdict(refusal(error))
+
+    def _may_offend(self, caller: Caller, rules: int) -> bool:
+        return self.origins.may_offend(self.roster.parties(caller).everyone, rules)
+
+    async def _within_charters(self, calls: Sequence[Call], plans: Sequence[Plan], now: float) -> Verdict | None:
+        meters: list[Meter] = []
+        for place, plan in enumerate(plans):
+            if plan.charters:
+                if denial := plan.chartered(now) or (plan.finishing and await self._tally.finished(plan.finishing)):
+                    return Verdict(denial, place)
+                meters += plan.meters
+        if meters and (spent := await self._tally.spend(meters)):
+            return Verdict(spent.spent, next(place for place, plan in enumerate(plans) if spent in plan.meters))
+        # A halt may have landed while a shared store was being asked.
+        for place, call in enumerate(calls if self.store.shared else ()):
+            if denial := self.stopped(call.caller, call.receiver) or plans[place].chartered(time()):
+                if meters:
+                    await self._tally.spend(meters, -1)
+                return Verdict(denial, place)
+        return None
+
+    def entered(self, caller: Caller, route: str, origin: str, sender: str | None = None) -> Future[None] | None:
+        self._require_trust()
+        if sender is None:
+            return self.origins.note(self.roster.holders(caller), ((route, origin[:MAX_ORIGIN_LENGTH]),))
+        return self.origins.pass_on((holder_of(sender),), self.roster.holders(caller), (route, origin))
+
+    def sent(self, caller: Caller, route: str, receiver: str) -> Future[None] | None:
+        self._require_trust()
+        parties = self.roster.parties(caller)
+        added = ((route, parties.origin), CUT_CHAIN) if caller.cut else ((route, parties.origin),)
+        return self.origins.pass_on(parties.everyone, (holder_of(receiver),), *added)
+
+    def went_well(self, call: Call, *, completed_task: str | None = None) -> Future[None] | None:
+        charters = self.replica.board.plan(call).charters
+        return self._tally.advance(call, charters, completed_task) if charters else None
+
+    async def claim_proof(self, key: str, until: float) -> bool:
+        """Raises StateError when it can't tell."""
+        self._require_trust()
+        return await self.store.ask(self.store.ledger.claim, Space.PROOFS, key, until)
+
+    def remember(self, key: str, value: bytes) -> Future[None] | None:
+        return self.store.soon(self.store.ledger.mark, Space.LINKS, [Mark(key, value, time() + LINK_SECONDS)])
+
+    async def recall(self, key: str) -> bytes | None:
+        """A link is never worth failing a call for, so a store that fails has forgotten."""
+        with suppress(StateError):
+            for value, _ in await self.store.ask(self.store.ledger.marks, Space.LINKS, [key]):
+                return value
+        return None
+
+    def _require_trust(self) -> None:
+        # A process that was frozen may see bytes before it sees its lease's timer.
+        if monotonic() >= self.replica.trusted_until:
+            raise StateUnavailable(self.replica.distrust().message)
+
+    def _prepare(self, afresh: bool) -> Callable[[Head], None]:
+        agents = self.roster.stored(Space.AGENTS if afresh else Space.NEWCOMERS) if afresh or self.store.shared else []
+
+        def adopt(head: Head) -> None:
+            before = self.replica.head
+            if afresh or (self.store.shared and head.clearings != before.clearings):
+                self.origins.forget()
+            if afresh:
+                self.processes.forget()
+            if afresh or head.version != before.version:
+                self._tally.forget()
+            self.roster.learn(agents)
+
+        return adopt
+
+    async def _tidy(self) -> None:
+        await self.store.aside(self.store.tidy)
+
+    async def _sweep(self) -> None:
+        serials = {charter.serial for charter in self.replica.board.charters}
+        await self.store.aside(self.store.ledger.sweep, self.replica.head.version, serials)
+
+    async def _repeat(
+        self, pause: float, *chores: Callable[[], Awaitable[object]], after: asyncio.Event | None = None
+    ) -> None:
+        while True:
+            if after:
+                await after.wait()
+                after.clear()
+            for chore in () if self.replica.error else chores:
+                try:
+                    await chore()
+                except StateError as error:
+                    metrics.STORE_ERRORS.inc()
+                    logger.warning("Wake could not keep up the brake's state: %s", error)
+                except Exception:
+                    logger.exception("Wake could not keep up the brake's state")
+            await asyncio.sleep(pause)
+
+
+def _joined(earlier: Verdict, verdict: Verdict, place: int) -> Verdict:
+    for rule in verdict.would_deny:
+        metrics.WOULD_DENY.labels(rule).inc()
+    reported = tuple(dict.fromkeys(earlier.would_deny + verdict.would_deny))
+    return Verdict(verdict.denial, place if verdict.denial else 0, reported)

@@ -1,0 +1,92 @@
+"""Makes, finds and moves the brake's state."""
+
+from contextlib import closing
+from pathlib import Path
+
+from wake_collector.errors import WakeError
+from wake_collector.log.durable import replace_durably
+from wake_gateway.brake.database import StateMissing
+from wake_gateway.brake.sqlite import SqliteStore
+from wake_gateway.brake.store import Store, new_head
+from wake_gateway.config.file import Config
+
+_SQLITE, _POSTGRESQL = b"sqlite\n", b"postgresql\n"
+
+
+def open_store(config: Config) -> Store:
+    """Touches neither disk nor network yet."""
+    if config.state.url is None:
+        return SqliteStore(config.home / "state")
+    try:
+        from wake_gateway.brake.postgres import PostgresStore
+    except ImportError:
+        raise WakeError("state.url needs psycopg: install Wake again with its extra, as in '.[postgres]'") from None
+    return PostgresStore(config.state.url)
+
+
+def create(config: Config) -> None:
+    """Makes the state if this .wake/ never had one. An empty state in place of a lost one would lift every halt."""
+    config.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with closing(open_store(config)) as store:
+        if not _marker(config).exists():
+            store.create(new_head())
+            note_made(config)
+        elif store.shared and _marker(config).read_bytes() == _SQLITE:
+            _leave_sqlite(config, store)
+        else:
+            try:
+                store.check()
+            except StateMissing as error:
+                raise WakeError(
+                    f"{error}. `wake init` never remakes it, as that would lift every halt. "
+                    "Restore it, or start the gateway and run `wake state reset`"
+                ) from None
+
+
+def _leave_sqlite(config: Config, store: Store) -> None:
+    """For a .wake/ that used SQLite and now names PostgreSQL."""
+    with closing(SqliteStore(config.home / "state")) as old:
+        try:
+            store.check()
+        except StateMissing:
+            move(config)
+            return
+        # Another replica made the shared state, so this one joins it, unless that would drop something.
+        try:
+            old.check()
+            left = len(old.orders())
+        except StateMissing:
+            left = 0
+        if left:
+            raise WakeError(
+                f"{store.place} already holds a state, and {old.place} has {left} halts, quarantines or charters "
+                f"of its own. Put them again on a replica, then remove {old.place}"
+            )
+        old.claim()
+        old.set_aside()
+    note_made(config)
+
+
+def move(config: Config) -> tuple[int, str | None]:
+    """Copies the SQLite state to an empty PostgreSQL. Gives the number of orders, and where the old files are kept."""
+    if config.state.url is None:
+        raise WakeError(f"there is nowhere to move the state to: set [state] url in {config.path} first")
+    with closing(SqliteStore(config.home / "state")) as old, closing(open_store(config)) as new:
+        old.claim()
+        old.check()
+        head, orders = old.head(), old.orders()
+        # A move that died after the copy may be run again.
+        if not new.create(head, source=old) and (new.head().epoch != head.epoch or new.head().version < head.version):
+            raise WakeError(f"{new.place} already holds a state, and Wake won't write over it. Use an empty database")
+        note_made(config)
+        # A gateway that still names SQLite must not start on a copy that no longer gets halts.
+        return len(orders), old.set_aside()
+
+
+def note_made(config: Config) -> None:
+    replace_durably(_marker(config), _SQLITE if config.state.url is None else _POSTGRESQL, 0o600)
+
+
+def _marker(config: Config) -> Path:
+    """Outside the state, since it must outlast it."""
+    return config.home / "state.made"
