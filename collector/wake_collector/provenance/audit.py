@@ -1,0 +1,85 @@
+"""Every check of the record against itself."""
+
+import sqlite3
+from collections.abc import Iterator
+
+import msgspec
+
+from wake import events
+from wake_collector.provenance.audit_content import check_credentials, check_listings, check_memory
+from wake_collector.provenance.audit_halts import HaltCheck, check_halts
+from wake_collector.provenance.audit_sdk import check_sdks
+from wake_collector.provenance.describe import PAYLOAD_LOST
+from wake_collector.provenance.finding import Finding, Payloads, finding
+from wake_collector.provenance.logged import select
+
+# An action traces to an origin when one entered at an event behind it. A tool call's own result doesn't count.
+_TRACED = """
+    WITH RECURSIVE fed(event) AS (
+        SELECT child FROM edges WHERE sure AND parent IN (SELECT event FROM origins)
+        UNION SELECT child FROM declared WHERE sound AND parent IN (SELECT event FROM origins)
+        UNION SELECT child FROM fed JOIN edges ON parent = fed.event AND sure
+        UNION SELECT child FROM fed JOIN declared ON parent = fed.event AND sound
+    )
+    SELECT count(*), total(position IN fed) FROM events
+    WHERE +kind IN ('tool_call', 'agent_message', 'memory_write') AND problem IS NULL
+    AND actor != 'user' AND end_ns >= ?
+"""
+
+
+class Audit(msgspec.Struct, frozen=True):
+    ok: bool
+    events: int
+    findings: list[Finding]
+    halts: list[HaltCheck]
+    actions: int
+    """Tool calls, messages and memory writes."""
+    traced: int
+    traced_share: float | None
+
+
+def audit(database: sqlite3.Connection, payloads: Payloads, since_ns: int) -> Audit:
+    halts, findings = check_halts(database, payloads, since_ns)
+    findings += check_sdks(database, payloads, since_ns)
+    findings += check_memory(database, since_ns)
+    findings += check_credentials(database, since_ns)
+    findings += check_listings(database, payloads, since_ns)
+    findings += _check_gaps(database, since_ns)
+    findings += _check_validity(database)
+    findings = [each for each in findings if each.at_ns >= since_ns or each.check == "halt"]
+    count = database.execute("SELECT count(*) FROM events WHERE end_ns >= ?", (since_ns,)).fetchone()[0]
+    actions, traced = database.execute(_TRACED, (since_ns,)).fetchone()
+    return Audit(not findings, count, findings, halts, actions, int(traced), traced / actions if actions else None)
+
+
+def _check_gaps(database: sqlite3.Connection, since_ns: int) -> Iterator[Finding]:
+    for event in select(database, "WHERE kind = 'gap' AND problem IS NULL AND end_ns >= ?", since_ns):
+        yield finding("gap", event.gist, event)
+    # The keys are sought in the stored JSON first, which spares decoding every event.
+    for event in select(
+        database,
+        "WHERE end_ns >= ? AND problem IS NULL AND (instr(attributes, ?) OR instr(attributes, ?))",
+        since_ns,
+        PAYLOAD_LOST.encode(),
+        events.CALL_INTERRUPTED.encode(),
+    ):
+        if lost := event.text(PAYLOAD_LOST):
+            yield finding("gap", f"a payload is not in the log: {lost}", event)
+        elif event.attributes.get(events.CALL_INTERRUPTED) is True:
+            yield finding("gap", f"a gateway died during a call by {event.actor}, so its outcome is unrecorded", event)
+
+
+def _check_validity(database: sqlite3.Connection) -> Iterator[Finding]:
+    for event in select(database, "WHERE problem IS NOT NULL OR NOT standing"):
+        if not event.valid:
+            yield finding("invalid", f"an event that claims to be {event.agent}'s is invalid: {event.problem}", event)
+        elif event.id:
+            owner = next(select(database, "WHERE id = ? AND standing = 1", event.id))
+            # A sender that never saw its batch acknowledged sends it again, and that is no forgery.
+            if (owner.capture, owner.kind, owner.agent, owner.gist) != (
+                event.capture,
+                event.kind,
+                event.agent,
+                event.gist,
+            ):
+                yield finding("invalid", f"an event from {event.agent} reuses the id of another", event, owner)

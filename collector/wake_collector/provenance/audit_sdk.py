@@ -1,0 +1,163 @@
+"""Compares the tool calls that the gateway saw with what the agents' SDKs reported."""
+
+import sqlite3
+import time
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from wake import events
+from wake_collector.provenance.finding import Finding, Payloads, finding
+from wake_collector.provenance.logged import Logged, as_list, select
+from wake_collector.provenance.passage import canonical, same_tool
+from wake_collector.provenance.speech import arguments_of, read_payload
+from wake_collector.provenance.steps import SKEW_NS, scope_of
+from wake_collector.provenance.text import fields, flatten, shorten
+
+SECOND_NS = 1_000_000_000
+# An agent counts as using the SDK for this long after a step that the SDK reported.
+ACTIVE_NS = 900 * SECOND_NS
+# An SDK reports a step once it ends, in batches. A call waits this long for its report, unless a later one has come.
+GRACE_NS = 15 * SECOND_NS
+# A call that names a step as its parent waits this long, since the step may still be running.
+LINKED_GRACE_NS = 900 * SECOND_NS
+# The clocks of an agent's host and of the gateway may differ by this much.
+CLOCKS_NS = 5 * SECOND_NS
+
+
+def check_sdks(database: sqlite3.Connection, payloads: Payloads, since_ns: int) -> Iterator[Finding]:
+    names = [name for (name,) in database.execute("SELECT name FROM agents")]
+    scopes = {scope_of(name) for (name,) in database.execute("SELECT name FROM agents WHERE sdk")}
+    if not scopes:
+        return
+    found = list(
+        select(
+            database,
+            """WHERE problem IS NULL AND agent IN (SELECT value FROM json_each(?)) AND end_ns >= ?
+            AND (+kind IN ('tool_call', 'denied') OR (capture = 'sdk' AND +kind = 'model_call'))""",
+            as_list(name for name in names if scope_of(name) in scopes),
+            since_ns - ACTIVE_NS,
+        )
+    )
+    arguments = {
+        event.index: _arguments(event, payload)
+        for event, payload in payloads([e for e in found if e.kind == events.TOOL_CALL])
+    }
+    by_scope = defaultdict(list)
+    for event in found:
+        by_scope[scope_of(event.agent)].append(event)
+    for own in by_scope.values():
+        yield from _Comparison(database, own, arguments).findings(since_ns)
+
+
+def _arguments(event: Logged, payload: object) -> dict[str, str] | None:
+    """None when the event doesn't say, as when its payload was withheld or cut short."""
+    given = arguments_of({events.CAPTURE: event.capture}, fields(payload).get("input"))
+    given = read_payload(given.encode(errors="replace")) if isinstance(given, str) else given
+    try:
+        return {key: flatten(canonical(each)) for key, each in given.items()} if isinstance(given, dict) else None
+    except RecursionError:
+        return None
+
+
+class _Comparison:
+    """One agent's reports, and its calls."""
+
+    def __init__(
+        self, database: sqlite3.Connection, own: list[Logged], arguments: dict[int, dict[str, str] | None]
+    ) -> None:
+        self._database = database
+        self._arguments = arguments
+        reported = sorted((each for each in own if each.capture == events.BY_SDK), key=lambda each: each.start_ns)
+        self._active = [each.start_ns for each in reported]
+        self._heard_ns = max((each.end_ns for each in reported), default=0)
+        self._reports = [each for each in reported if each.kind != events.MODEL_CALL]
+        self._by_id = {each.id: each for each in self._reports}
+        self._starts = [each.start_ns for each in self._reports]
+        self._ends = list(accumulate((each.end_ns for each in self._reports), max))
+        self._calls = sorted(filter(_is_plain_call, own), key=lambda each: each.start_ns)
+        self._tools = {each.name for each in self._calls}
+        self._taken: set[int] = set()
+
+    def findings(self, since_ns: int) -> Iterator[Finding]:
+        calls = sorted(self._calls, key=lambda each: not each.texts(events.PARENTS))
+        # Calls that agree with a report take it first, so that no other call is compared with it.
+        unpaired = [call for call in calls if not self._pair(call, exactly=True)]
+        for call in unpaired:
+            report = self._pair(call, exactly=False)
+            if call.end_ns < since_ns:
+                continue
+            if report and not self._is_waiting(call, report):
+                yield finding(
+                    "sdk", f"{call.agent} called {call.name} with {self._difference(call, report)}", call, report
+                )
+            elif not report and (message := self._omission(call)):
+                yield finding("sdk", message, call)
+
+    def _pair(self, call: Logged, *, exactly: bool) -> Logged | None:
+        linked = self._linked(call)
+        for report in linked or self._during(call, CLOCKS_NS):
+            # A framework's retries all name one step.
+            free = bool(linked) or report.index not in self._taken
+            if free and same_tool(report.name, call.name) and not (exactly and self._difference(call, report)):
+                self._taken.add(report.index)
+                return report
+        return None
+
+    def _linked(self, call: Logged) -> list[Logged]:
+        return [self._by_id[name] for name in call.texts(events.PARENTS) if name in self._by_id]
+
+    def _during(self, call: Logged, slack_ns: int) -> list[Logged]:
+        """The reported tool calls that were under way when this one was, the one that ends nearest to it first."""
+        first = bisect_left(self._ends, call.start_ns - slack_ns)
+        near = self._reports[first : bisect_right(self._starts, call.end_ns + slack_ns)]
+        return sorted(
+            (each for each in near if each.end_ns >= call.start_ns - slack_ns),
+            key=lambda each: abs(each.end_ns - call.end_ns),
+        )
+
+    def _difference(self, call: Logged, report: Logged) -> str:
+        """Frameworks add and drop arguments on the way, so only those on both sides are compared."""
+        seen, said = self._arguments.get(call.index) or {}, self._arguments.get(report.index) or {}
+        return ", ".join(
+            f"{flatten(key)} = {shorten(seen[key], 60)}, but its SDK reported {shorten(said[key], 60)}"
+            for key in seen
+            if key in said and seen[key].lower() != said[key].lower()
+        )
+
+    def _omission(self, call: Logged) -> str | None:
+        before = bisect_right(self._active, call.end_ns)
+        if not before or self._active[before - 1] < call.start_ns - ACTIVE_NS:
+            return None
+        linked = self._linked(call)
+        around = linked or [each for each in self._during(call, SKEW_NS) if each.start_ns <= call.start_ns + SKEW_NS]
+        for report in around:
+            # A tool of the agent's own may call others. One that the gateway serves under that name does not.
+            if report.index in self._taken or not any(same_tool(report.name, tool) for tool in self._tools):
+                if linked or report.index not in self._taken:
+                    return None
+            elif linked:
+                return f"{call.agent} called {call.name}, but its SDK reported a call to {report.name}"
+        if self._is_waiting(call, None) or self._has_other_parent(call):
+            return None
+        return f"{call.agent} called {call.name}, and its SDK reported no such call"
+
+    def _is_waiting(self, call: Logged, report: Logged | None) -> bool:
+        """Whether the call's own report may yet come."""
+        if self._linked(call) or (report and report.start_ns <= call.start_ns and call.end_ns <= report.end_ns):
+            return False
+        if call.texts(events.PARENTS):
+            return time.time_ns() - call.end_ns < LINKED_GRACE_NS
+        return time.time_ns() - call.end_ns < GRACE_NS and self._heard_ns < call.end_ns + SKEW_NS
+
+    def _has_other_parent(self, call: Logged) -> bool:
+        """Code that links a call to the message or model call before it has hidden nothing."""
+        return bool(
+            self._database.execute("SELECT 1 FROM declared WHERE child = ? AND sound", (call.index,)).fetchone()
+        )
+
+
+def _is_plain_call(event: Logged) -> bool:
+    is_call = event.kind == events.TOOL_CALL and event.text(events.MCP_METHOD) == "tools/call"
+    return event.from_gateway and is_call and event.attributes.get(events.CALL_CONTINUES) is not True

@@ -1,0 +1,132 @@
+"""The index's file: its tables, its format, and the lock that lets one process at a time add to it."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from wake_collector.errors import WakeError
+
+FORMAT = 1
+FILE = "index.db"
+CACHE_KIB = 256 * 1024
+BUSY_SECONDS = 60
+
+# Marks rest on Python's hash of a tuple, so an index from a Python that hashes otherwise counts as an older format.
+_HASHING = hash((1, 2, 3)) & 0x7FFFFFFF
+
+_SCHEMA = """
+CREATE TABLE progress (size INTEGER, origin TEXT, log_size INTEGER, root BLOB);
+INSERT INTO progress VALUES (0, NULL, 0, NULL);
+
+-- Of the events that claim one id, the one with `standing` owns it.
+CREATE TABLE events (
+    position INTEGER PRIMARY KEY, id TEXT, kind TEXT, capture TEXT, agent TEXT, actor TEXT, name TEXT, trace TEXT,
+    start_ns INTEGER, end_ns INTEGER, problem TEXT, refused_by TEXT, gist TEXT, attributes BLOB,
+    content TEXT, clock INTEGER, standing INTEGER, sent TEXT, received TEXT
+);
+CREATE INDEX events_by_id ON events (id, standing);
+CREATE INDEX events_by_kind ON events (kind);
+CREATE INDEX events_by_trace ON events (trace);
+CREATE INDEX events_in_doubt ON events (position) WHERE problem IS NOT NULL OR NOT standing;
+CREATE TABLE agents (name TEXT PRIMARY KEY, events INTEGER, refused INTEGER, last_ns INTEGER, sdk INTEGER);
+
+-- A passage is kept once, however many contexts repeat it.
+CREATE TABLE passages (
+    id INTEGER PRIMARY KEY, digest BLOB UNIQUE, role TEXT, text TEXT, call TEXT, name TEXT, arguments INTEGER
+);
+CREATE TABLE holders (passage INTEGER, event INTEGER, PRIMARY KEY (passage, event)) WITHOUT ROWID;
+CREATE TABLE secrets (
+    digest TEXT, received INTEGER, event INTEGER, PRIMARY KEY (digest, received, event)
+) WITHOUT ROWID;
+
+CREATE TABLE origins (event INTEGER, name TEXT, derived INTEGER, quote TEXT, PRIMARY KEY (event, name)) WITHOUT ROWID;
+CREATE INDEX origins_by_name ON origins (name);
+CREATE TABLE claims (child INTEGER, parent TEXT, PRIMARY KEY (child, parent)) WITHOUT ROWID;
+CREATE INDEX claims_by_parent ON claims (parent);
+CREATE TABLE edges (
+    child INTEGER, parent INTEGER, how TEXT, sure INTEGER, evidence TEXT, quote TEXT, call TEXT,
+    PRIMARY KEY (child, parent)
+) WITHOUT ROWID;
+CREATE INDEX edges_by_parent ON edges (parent);
+
+-- What deriving edges needs: the gateway's valid events, the marks that each gave an agent, the marks that an agent
+-- used with no source, and the steps whose edges are yet to be found.
+CREATE TABLE steps (position INTEGER PRIMARY KEY, scope INTEGER, acted_ns INTEGER, thread INTEGER, step BLOB);
+CREATE INDEX steps_by_time ON steps (scope, acted_ns);
+CREATE TABLE marks (mark INTEGER, at_ns INTEGER, event INTEGER, PRIMARY KEY (mark, at_ns, event)) WITHOUT ROWID;
+CREATE TABLE own (mark INTEGER PRIMARY KEY, first_ns INTEGER);
+CREATE TABLE pending (acted_ns INTEGER, event INTEGER, PRIMARY KEY (acted_ns, event)) WITHOUT ROWID;
+
+-- A memory label is only a pointer: it holds when the write that it names has the digest of what was read.
+CREATE VIEW declared AS
+    SELECT claims.child, claims.parent AS id, parent.position AS parent,
+        parent.position IS NOT NULL AND parent.problem IS NULL AND (child.content IS NULL
+            OR child.kind = 'memory_write' OR (parent.kind = 'memory_write' AND parent.content IS child.content)) AS sound
+    FROM claims JOIN events child ON child.position = claims.child
+    LEFT JOIN events parent ON parent.id = claims.parent AND parent.standing = 1;
+"""
+
+
+class IndexUnusable(WakeError):
+    def __init__(self, folder: Path, why: str) -> None:
+        super().__init__(f"{why}. Delete {folder} to build the index again from the log")
+
+
+@contextmanager
+def connect(folder: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        if not _is_current(folder):
+            with writing(folder):
+                if not _is_current(folder):
+                    _create(folder)
+        with closing(sqlite3.connect(folder / FILE, timeout=BUSY_SECONDS, isolation_level=None)) as database:
+            database.execute("PRAGMA synchronous = NORMAL")
+            database.execute(f"PRAGMA cache_size = -{CACHE_KIB}")
+            yield database
+    except sqlite3.DatabaseError as error:
+        raise IndexUnusable(folder, f"the index can't be used: {error}") from error
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Waits for whoever is adding to the index, however long that takes. Readers never wait."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / "lock").touch(mode=0o600)
+    with (folder / "lock").open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def transaction(database: sqlite3.Connection) -> Iterator[None]:
+    database.execute("BEGIN")
+    with database:
+        yield
+
+
+def _is_current(folder: Path) -> bool:
+    if not (folder / FILE).exists():
+        return False
+    with closing(sqlite3.connect(folder / FILE, timeout=BUSY_SECONDS)) as database:
+        version, hashing = database.execute("SELECT * FROM pragma_user_version, pragma_application_id").fetchone()
+    if version > FORMAT:
+        raise IndexUnusable(folder, f"the index has format {version}, from a newer Wake, and this one reads {FORMAT}")
+    return bool((version, hashing) == (FORMAT, _HASHING))
+
+
+def _create(folder: Path) -> None:
+    from sqlite_utils import Database
+
+    for stale in folder.glob("*.db*"):
+        stale.unlink()
+    draft = folder / "draft.db"
+    draft.touch(mode=0o600)
+    with closing(Database(draft)) as database:
+        database.execute("PRAGMA synchronous = OFF")
+        database.executescript(_SCHEMA)
+        database.table("passages").enable_fts(["text", "name"])
+        database.executescript(f"PRAGMA user_version = {FORMAT}; PRAGMA application_id = {_HASHING};")
+        database.enable_wal()
+    draft.replace(folder / FILE)

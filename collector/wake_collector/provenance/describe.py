@@ -1,0 +1,108 @@
+"""Turns a log entry into the event that the index keeps, after checking it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from wake import events
+from wake_collector.log.errors import LogDamaged
+from wake_collector.log.reader import LogReader
+from wake_collector.log.tiles import is_digest
+from wake_collector.provenance.logged import LATEST_NS, Logged
+from wake_collector.provenance.marks import digest
+from wake_collector.provenance.passage import REQUEST, Speech
+from wake_collector.provenance.speech import read_payload, speech_of
+from wake_collector.provenance.text import fields, flatten, shorten, string, strings
+from wake_collector.record.entry import Entry, EntryError, parse_entry
+from wake_collector.record.trust import Trust
+
+GIST_LENGTH = 120
+# Set by the index alone, on an event whose payload file is gone or changed.
+PAYLOAD_LOST = "index.payload_lost"
+
+_IN_COLUMNS = frozenset({events.EVENT_ID, events.KIND, events.CAPTURE, events.AGENT, events.PAYLOAD_SHA256})
+_NAMES = (events.TOOL_NAME, events.MODEL, events.BRAKE_ACTION, events.MCP_METHOD, events.RECEIVER, events.MCP_SERVER)
+_UNREADABLE = Entry(signed=b"", attributes={}, trace_id="", span_id="", start_ns=0, end_ns=0)
+
+
+class Described(msgspec.Struct, frozen=True):
+    event: Logged
+    speech: Speech
+    clock: int
+    """The same for events that one host stamped, as far as their certificates tell."""
+
+
+def read_entry(data: bytes) -> tuple[Entry, str | None]:
+    try:
+        return parse_entry(data), None
+    except EntryError as error:
+        return _UNREADABLE, str(error)
+
+
+def payload_of(entry: Entry, reader: LogReader) -> bytes | None:
+    """Raises LogDamaged when the payload's file is gone or changed."""
+    if entry.payload is not None or entry.payload_sha256 is None or not is_digest(entry.payload_sha256):
+        return entry.payload
+    return reader.payload(entry.payload_sha256)
+
+
+def describe(index: int, data: bytes, reader: LogReader, trust: Trust) -> Described:
+    entry, problem = read_entry(data)
+    problem = problem or trust.check(entry)
+    attributes = entry.attributes
+    try:
+        payload = payload_of(entry, reader)
+    except LogDamaged as error:
+        # The signature still vouches for the event. Were it void, deleting one file would erase a call.
+        payload, attributes = None, {**attributes, PAYLOAD_LOST: str(error)}
+    speech = speech_of(attributes, payload)
+    kind, agent = string(attributes.get(events.KIND)), string(attributes.get(events.AGENT))
+    start_ns, end_ns = (min(max(moment, 0), LATEST_NS) for moment in entry.true_times)
+    event = Logged(
+        index=index,
+        id=string(attributes.get(events.EVENT_ID)),
+        kind=kind,
+        capture=string(attributes.get(events.CAPTURE)),
+        agent=agent,
+        actor=_sender(attributes) or agent if kind == events.AGENT_MESSAGE else agent,
+        name="" if kind == events.AGENT_MESSAGE else _name(attributes, speech),
+        trace_id=entry.trace_id,
+        start_ns=start_ns,
+        end_ns=end_ns,
+        problem=problem,
+        refused_by=string(attributes.get(events.HALT_ID)) if kind == events.DENIED else None,
+        gist=shorten(_gist(attributes, speech, payload), GIST_LENGTH),
+        valid=problem is None,
+        ref="",
+        attributes={key: value for key, value in attributes.items() if key not in _IN_COLUMNS},
+    )
+    return Described(event, speech, digest(entry.certificate))
+
+
+def _sender(attributes: Mapping[str, Any]) -> str:
+    origins = strings(attributes.get(events.ORIGINS))
+    return next(
+        (each.removeprefix("agent:") for each in origins if each.startswith("agent:")), origins[0] if origins else ""
+    )
+
+
+def _name(attributes: Mapping[str, Any], speech: Speech) -> str:
+    if events.MEMORY_ENTRY in attributes:
+        return f"{string(attributes.get(events.MEMORY_STORE))}/{string(attributes[events.MEMORY_ENTRY])}"
+    called = speech.sent[0].name if speech.sent and attributes.get(events.KIND) == events.DENIED else ""
+    return called or next((string(attributes[key]) for key in _NAMES if key in attributes), "")
+
+
+def _gist(attributes: Mapping[str, Any], speech: Speech, payload: bytes | None) -> str:
+    kind = attributes.get(events.KIND)
+    if kind == events.MODEL_CALL:
+        return " ".join(f"asks for {each.name}" if each.role == REQUEST else each.text for each in speech.received)
+    if kind == events.TOOL_LISTING:
+        tools = fields(fields(read_payload(payload)).get("output")).get("tools")
+        return ", ".join(string(fields(tool).get("name")) for tool in tools) if isinstance(tools, list) else ""
+    if kind == events.GAP:
+        return f"{attributes.get(events.GAP_EVENTS)} events lost: {flatten(attributes.get(events.GAP_REASON))}"
+    said = speech.sent or speech.received
+    text = said[-1].text[: GIST_LENGTH * 8] if said else ""
+    return text if kind == events.AGENT_MESSAGE else text.replace("\n", ", ")

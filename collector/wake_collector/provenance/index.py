@@ -1,0 +1,158 @@
+"""The questions that the index answers. Each first catches up with the log."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from wake_collector.log.checker import load_log_key
+from wake_collector.log.checkpoint import Checkpoint
+from wake_collector.log.errors import LogDamaged
+from wake_collector.log.reader import LogReader
+from wake_collector.log.storage import Storage, open_storage
+from wake_collector.log.tiles import WIDTH
+from wake_collector.provenance import logged
+from wake_collector.provenance.audit import Audit, audit
+from wake_collector.provenance.blast import Blast, blast
+from wake_collector.provenance.database import connect, transaction, writing
+from wake_collector.provenance.derive import derive, pending
+from wake_collector.provenance.describe import payload_of, read_entry
+from wake_collector.provenance.follow import Progress, check_continues, follow, indexed
+from wake_collector.provenance.logged import Agent, Filter, Logged
+from wake_collector.provenance.speech import read_payload
+from wake_collector.provenance.why import Why, why
+from wake_collector.record.trust import Trust
+
+EVERYTHING = Filter()
+POLL_SECONDS = 0.2
+
+
+class Record(Logged, frozen=True):
+    """An event with all that its log entry holds, read from the log again and proven."""
+
+    payload: Any
+    """Its JSON value, or its text when it isn't JSON."""
+    payload_problem: str | None
+    span_id: str
+    signer: str
+    received_ns: int
+
+
+class Index:
+    """Holds nothing open, so threads may share one, and the index's folder may be deleted between two calls."""
+
+    def __init__(self, home: Path, location: str | Path | None = None, progress: Progress | None = None) -> None:
+        self._folder = home / "index"
+        self._public = home / "public"
+        self._storage: Storage = open_storage(location or home / "log")
+        self._progress = progress or (lambda stage, done, total: None)
+
+    def checkpoint(self) -> Checkpoint:
+        """The checkpoint that the index has caught up with."""
+        with self._current() as (_, checkpoint):
+            return checkpoint
+
+    def event(self, name: str) -> Logged:
+        with self._current() as (database, _):
+            return logged.find(database, name)
+
+    def events(self, wanted: Filter = EVERYTHING, limit: int = 100, *, newest: bool = True) -> list[Logged]:
+        """The newest or oldest `limit` events that match, in the log's order."""
+        with self._current() as (database, _):
+            return logged.listing(database, wanted, limit, newest=newest)
+
+    def follow(self, wanted: Filter, backlog: int) -> Iterator[list[Logged]]:
+        """The newest `backlog` events that match, and then each later batch, for ever."""
+        size = self.checkpoint().size
+        yield self.events(replace(wanted, before=size), backlog)
+        while True:
+            time.sleep(POLL_SECONDS)
+            seen, size = size, self.checkpoint().size
+            if size > seen:
+                yield self.events(replace(wanted, after=seen - 1, before=size), size - seen)
+
+    def agents(self) -> list[Agent]:
+        with self._current() as (database, _):
+            return logged.agents(database)
+
+    def records(self, found: Sequence[Logged]) -> Iterator[Record]:
+        reader = self._reader()
+        checkpoint = reader.checkpoint()
+        bundle: dict[int, bytes] = {}
+        for event in found:
+            if event.index not in bundle:
+                first = event.index - event.index % WIDTH
+                bundle = dict(reader.entries(checkpoint, first, first + WIDTH))
+            yield _record(event, bundle.get(event.index, b""), reader)
+
+    def record(self, name: str) -> Record:
+        return next(self.records([self.event(name)]))
+
+    def short_refs(self, found: Sequence[Logged]) -> dict[int, str]:
+        """By index, the start of each event's id where that names no other."""
+        with connect(self._folder) as database:
+            return {event.index: logged.shortest_ref(database, event) for event in found}
+
+    def why(self, name: str) -> Why:
+        with self._current(edges=True) as (database, _):
+            return why(database, logged.find(database, name))
+
+    def blast(self, subject: str) -> Blast:
+        with self._current(edges=True) as (database, _):
+            return blast(database, subject)
+
+    def audit(self, since_ns: int = 0) -> Audit:
+        with self._current(edges=True) as (database, _):
+            return audit(database, lambda found: ((each, each.payload) for each in self.records(found)), since_ns)
+
+    def _reader(self) -> LogReader:
+        return LogReader(self._storage, load_log_key(self._public))
+
+    @contextmanager
+    def _current(self, *, edges: bool = False) -> Iterator[tuple[sqlite3.Connection, Checkpoint]]:
+        """One unchanging view of the index, which holds all that the log did when the question was asked."""
+        reader = self._reader()
+        with connect(self._folder) as database:
+            with transaction(database):
+                checkpoint = self._head(database, reader)
+                if indexed(database)[0] == checkpoint.size and not (edges and pending(database)):
+                    yield database, checkpoint
+                    return
+            with writing(self._folder):
+                checkpoint = self._head(database, reader)
+                if indexed(database)[0] < checkpoint.size:
+                    follow(database, reader, Trust.load(self._public), checkpoint, self._progress)
+                if edges:
+                    derive(database, self._progress)
+                # The view begins under the lock, before another command can take edges away to derive them again.
+                database.execute("BEGIN")
+                indexed(database)
+            yield database, checkpoint
+
+    def _head(self, database: sqlite3.Connection, reader: LogReader) -> Checkpoint:
+        # In this order, since another command may meanwhile index a newer checkpoint than the one that we read.
+        followed = indexed(database)[1]
+        checkpoint = reader.checkpoint()
+        check_continues(reader, followed, checkpoint, self._folder)
+        return checkpoint
+
+
+def _record(event: Logged, data: bytes, reader: LogReader) -> Record:
+    entry, _ = read_entry(data)
+    payload, problem = None, None
+    try:
+        payload = payload_of(entry, reader)
+    except LogDamaged as error:
+        problem = str(error)
+    return Record(
+        **asdict(replace(event, attributes=entry.attributes)),
+        payload=read_payload(payload),
+        payload_problem=problem,
+        span_id=entry.span_id,
+        signer=entry.signer,
+        received_ns=entry.received_ns,
+    )

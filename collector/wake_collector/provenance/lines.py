@@ -1,0 +1,93 @@
+"""Reports as lines of styled pieces. Printing makes the pieces inert, so nothing here escapes or reads markup."""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Literal
+
+from wake import events
+from wake_collector.provenance.logged import Logged
+from wake_collector.provenance.text import shorten
+
+NAME_LENGTH = 80
+
+type Style = Literal["", "faint", "strong", "quote", "origin", "alarm", "good"]
+type Piece = tuple[str, Style]
+type Line = list[Piece]
+type Refs = Mapping[int, str]
+
+_VERBS = {
+    events.TOOL_CALL: "called",
+    events.MODEL_CALL: "asked the model",
+    events.MEMORY_READ: "read memory",
+    events.MEMORY_WRITE: "wrote memory",
+    events.TOOL_LISTING: "listed the tools of",
+    events.MCP_MESSAGE: "took part in",
+    events.DENIED: "was refused",
+}
+
+
+def when(ns: int, *, day: bool = True) -> str:
+    moment = datetime.fromtimestamp(ns // 1_000_000 / 1000, UTC)
+    return f"{moment:%Y-%m-%d %H:%M:%S}Z" if day else f"{moment:%H:%M:%S}.{moment.microsecond // 1000:03}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def deed(event: Logged) -> Line:
+    """Who did what, as a short sentence."""
+    return [*([] if event.valid else [_INVALID]), *_subject(event), *_outcome(event)]
+
+
+def stamp(event: Logged, refs: Refs, beside: Logged | None = None) -> Piece:
+    """The event's id and time. The day is left out when it is that of the event `beside`."""
+    same_day = beside is not None and when(beside.start_ns)[:10] == when(event.start_ns)[:10]
+    return f"  {refs.get(event.index, event.ref)}  {when(event.start_ns, day=not same_day)}", "faint"
+
+
+def listed(event: Logged, refs: Refs) -> Line:
+    """One line of `wake log tail`."""
+    gist: Line = [(f"  {event.gist}", "faint")] if event.gist else []
+    return [(f"{when(event.start_ns)}  {refs.get(event.index, event.ref):8}  ", "faint"), *deed(event), *gist]
+
+
+_INVALID: Piece = ("INVALID ", "alarm")
+
+
+def _name(name: str) -> Piece:
+    return shorten(name, NAME_LENGTH) if len(name) > NAME_LENGTH else name, "strong"
+
+
+def _subject(event: Logged) -> Line:
+    if event.kind == events.AGENT_MESSAGE:
+        verb = " replied to " if event.text(events.A2A_DIRECTION) == "reply" else " messaged "
+        return [_name(event.actor), (verb, ""), _name(event.agent)]
+    if event.kind == events.BRAKE:
+        return [
+            _name(event.text(events.OPERATOR)),
+            (f" set the brake: {event.name} ", ""),
+            _name(event.text(events.BRAKE_ID)),
+        ]
+    if event.kind == events.GAP:
+        return [("recording gap", "alarm")]
+    verb = (
+        "deleted memory" if event.attributes.get(events.MEMORY_DELETED) is True else _VERBS.get(event.kind, event.kind)
+    )
+    name = event.text(events.MCP_SERVER) if event.kind == events.TOOL_LISTING else event.name
+    return [_name(event.agent), (f" {verb} " if name else f" {verb}", ""), _name(name)]
+
+
+def _outcome(event: Logged) -> Iterator[Piece]:
+    if event.refused_by:
+        yield f" by {event.refused_by}", "alarm"
+    elif event.attributes.get(events.CALL_OK) is False:
+        yield " (failed)", "alarm"
+    elif event.attributes.get(events.CALL_INTERRUPTED) is True:
+        yield " (interrupted)", "alarm"
+    if event.attributes.get(events.MEMORY_CHANGED) is True:
+        yield " (changed since it was written)", "alarm"
+    elif event.attributes.get(events.MEMORY_LABELED) is False:
+        yield " (no label)", "alarm"
+    if event.capture == events.BY_SDK:
+        yield " [sdk]", "faint"

@@ -1,0 +1,71 @@
+"""Any JSON value as plain text, so that one text reads the same however it was quoted on its way."""
+
+import html
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+_ESCAPE = re.compile(r"""\\+(?:u([0-9a-fA-F]{4})|x([0-9a-f]{2})|([nrt"'/]))?""")
+_ENTITY = re.compile(r"&#?\w{2,10};")
+_PERCENT = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+def flatten(value: object) -> str:
+    """A line for each field, with the escapes of JSON, Python, HTML and URLs undone."""
+    text = value if isinstance(value, str) else "\n".join(_lines(value, ""))
+    if "\\" in text:
+        text = _ESCAPE.sub(_unescape, text)
+    if "&" in text:
+        text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
+    if "%" in text:
+        text = _PERCENT.sub(lambda found: unquote(found[0]), text)
+    return storable(text)
+
+
+def storable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which neither SQLite nor a terminal takes."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def shorten(text: str, length: int) -> str:
+    """The start of `text`, on one line."""
+    line = " ".join(text[: length * 8].split())
+    return line if len(line) <= length and len(text) <= length * 8 else line[: length - 1] + "…"
+
+
+def fields(value: object) -> Mapping[str, Any]:
+    """Payloads are written by anyone, so a part of the wrong shape reads as empty."""
+    return value if isinstance(value, dict) else {}
+
+
+def items(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def string(value: object) -> str:
+    return storable(value) if isinstance(value, str) else ""
+
+
+def strings(value: object) -> tuple[str, ...]:
+    return tuple(storable(each) for each in items(value) if isinstance(each, str))
+
+
+def _lines(value: object, label: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _lines(each, f"{label}{key}: ")
+            label = ""
+    elif isinstance(value, list):
+        for each in value:
+            yield from _lines(each, label)
+            label = ""
+    elif value is not None:
+        yield f"{label}{value}"
+
+
+def _unescape(found: re.Match[str]) -> str:
+    if code := found[1] or found[2]:
+        return chr(int(code, 16))
+    return _CONTROLS.get(found[3], found[3]) if found[3] else "\\"

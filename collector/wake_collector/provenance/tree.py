@@ -1,0 +1,167 @@
+"""The answer to `wake why`, as a tree with its conclusion under it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from wake import events
+from wake_collector.provenance.derive import ASKED, CARRIED, CONTINUES, READ
+from wake_collector.provenance.graph import DECLARED, Edge
+from wake_collector.provenance.lines import Line, Refs, counted, deed, stamp
+from wake_collector.provenance.why import Break, Entrance, Why, spanning_tree
+
+# Unless all are asked for: the events that are shown beside the ways to the origins, and how many origins get a way.
+NEAREST_SHOWN = 24
+ORIGINS_SHOWN = 24
+# Below this depth the tree stops indenting, and shows only the events where an origin entered.
+DEEPEST = 20
+
+_RELATIONS = {
+    ASKED: "asked for it",
+    READ: "in its context",
+    CONTINUES: "earlier turn",
+    CARRIED: "carried",
+    DECLARED: "carried",
+}
+
+
+class Tree:
+    def __init__(self, why: Why, *, whole: bool = False) -> None:
+        self._why = why
+        self._whole = whole
+        self._root = why.event.index
+        self._events = {each.index: each for each in (*why.events, *why.possible)}
+        self._via = spanning_tree(self._root, [*why.edges, *why.leads])
+        # A conversation is shown as its latest call, with all that its earlier turns took in.
+        self._head = {self._root: self._root}
+        self._turns: dict[int, int] = defaultdict(int)
+        self._above: dict[int, list[int]] = defaultdict(list)
+        for at, edge in self._via.items():
+            folded = edge.how == CONTINUES and edge.sure and not whole
+            self._head[at] = self._head[edge.child] if folded else at
+            if folded:
+                self._turns[self._head[at]] += 1
+            else:
+                self._above[self._head[edge.child]].append(at)
+        self._entrances: dict[int, list[Entrance]] = defaultdict(list)
+        for entrance in why.entrances:
+            self._entrances[self._head[entrance.event]].append(entrance)
+        self._breaks: dict[int, list[Break]] = defaultdict(list)
+        for each in why.breaks:
+            self._breaks[self._head[each.child]].append(each)
+        self._path = {self._head[at] for at in why.path}
+        self._ends = self._origin_ends()
+        self._shown = set(self._head.values()) if whole else self._chosen()
+
+    def shown(self) -> list[int]:
+        """The events whose ids it prints."""
+        return [*self._shown, *(source.event for source in self._why.sources)]
+
+    def lines(self, refs: Refs) -> Iterator[Line]:
+        root = self._why.event
+        yield [*deed(root), stamp(root, refs)]
+        if not root.valid:
+            yield [(f"This event is invalid, so nothing that it claims is followed: {root.problem}", "alarm")]
+            return
+        stack = [(self._root, "", "", 0)]
+        while stack:
+            at, first, rest, depth = stack.pop()
+            above = self._branches(at, depth)
+            notes = list(self._notes(at))
+            bar = "│  " if (above or notes) and depth < DEEPEST else "   "
+            if at != self._root:
+                yield [(first, "faint"), *deed(self._events[at]), stamp(self._events[at], refs, root), *self._tags(at)]
+            for detail in self._details(at):
+                yield [(rest + bar, "faint"), *detail]
+            for number, note in enumerate(notes, 1):
+                yield [(rest + ("├─ " if above or number < len(notes) else "└─ "), "faint"), *note]
+            for number, parent in enumerate(reversed(above)):
+                indent = "" if depth >= DEEPEST else "│  " if number else "   "
+                stack.append((parent, rest + ("├─ " if number else "└─ "), rest + indent, depth + 1))
+        yield from self._conclusion(refs)
+
+    def _origin_ends(self) -> set[int]:
+        nearest: dict[str, int] = {}
+        for entrance in self._why.entrances:
+            nearest.setdefault(entrance.origin, entrance.event)
+        ends = [*self._why.path[:1], *(each.event for each in self._why.sources), *nearest.values()]
+        return {self._head[at] for at in ends[:ORIGINS_SHOWN]}
+
+    def _chosen(self) -> set[int]:
+        shown = {self._root}
+        nearest = [at for at in self._via if self._head[at] == at][:NEAREST_SHOWN]
+        for at in (*self._ends, *nearest):
+            while at not in shown:
+                shown.add(at)
+                at = self._head[self._via[at].child]
+        return shown
+
+    def _branches(self, at: int, depth: int) -> list[int]:
+        """The way to the likeliest source comes first, and leads come last."""
+        above = [each for each in self._above[at] if each in self._shown]
+        if depth >= DEEPEST and not self._whole:
+            waiting, above = above, []
+            while waiting:
+                each = waiting.pop()
+                if each in self._ends:
+                    above.append(each)
+                else:
+                    waiting += [parent for parent in self._above[each] if parent in self._shown]
+        return sorted(
+            above, key=lambda each: (each not in self._path, not self._via[each].sure, not self._via[each].quote)
+        )
+
+    def _tags(self, at: int) -> Line:
+        names = [
+            each.origin for each in self._entrances[at] if not each.derived and not each.origin.startswith("agent:")
+        ]
+        return [(f"  ◀ {', '.join(names)}", "origin")] if names else []
+
+    def _details(self, at: int) -> Iterator[Line]:
+        event, edge = self._events[at], self._via.get(at)
+        if edge and (edge.derived or edge.quote):
+            yield _evidence(edge)
+        if event.gist and not (edge and edge.quote) and (event.kind != events.MODEL_CALL or not edge):
+            yield [(event.gist, "faint" if edge else "")]
+        if self._turns[at]:
+            yield [(f"with {counted(self._turns[at], 'earlier turn')} of this conversation", "faint")]
+
+    def _notes(self, at: int) -> Iterator[Line]:
+        most = None if self._whole else NEAREST_SHOWN
+        for entrance in [each for each in self._entrances[at] if each.derived][:most]:
+            yield [
+                (f'"{entrance.quote}"', "quote"),
+                (f"  ◀ {entrance.origin}", "origin"),
+                (" (derived: in its context)", "faint"),
+            ]
+        for each in self._breaks[at][:most]:
+            yield [(f"its parent {each.id} {each.why}", "alarm")]
+        if hidden := sum(each not in self._shown for each in self._above[at]):
+            yield [(f"and {hidden:,} more, which --all shows", "faint")]
+
+    def _conclusion(self, refs: Refs) -> Iterator[Line]:
+        why = self._why
+        yield []
+        for source in why.sources[:5]:
+            event = self._events[source.event]
+            yield [
+                (f'"{source.quote}"', "quote"),
+                (" first came when ", ""),
+                *deed(event),
+                stamp(event, refs, why.event),
+            ]
+        shown = why.origins if self._whole else why.origins[:ORIGINS_SHOWN]
+        more = f" and {len(why.origins) - len(shown):,} more" if len(shown) < len(why.origins) else ""
+        if shown:
+            yield [("Origins: ", "strong"), (", ".join(shown), "origin"), (more, "")]
+        else:
+            yield [("No origin found: nothing earlier in the log is known to have fed this event.", "")]
+        if why.truncated:
+            yield [(f"The search stopped at {len(self._events):,} events. There are more.", "alarm")]
+
+
+def _evidence(edge: Edge) -> Line:
+    relation = "" if edge.how == DECLARED and not edge.quote else _RELATIONS[edge.how]
+    line: Line = [(relation, "")] if edge.sure else [("unsure, ", "alarm"), (relation, "")]
+    if edge.quote:
+        line.append((f' "{edge.quote}"', "quote"))
+    return [*line, (f" (derived: {edge.evidence})", "faint")] if edge.derived else line
