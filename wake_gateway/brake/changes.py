@@ -49,6 +49,7 @@ class Journal:
         self._store = replica.store
         self._record = record
         self._awaited: set[str] = set()
+        self._clearing: set[asyncio.Future[None]] = set()
         self.saving_halts = asyncio.Lock()
 
     async def commit(self, change: Change) -> int:
@@ -70,7 +71,14 @@ class Journal:
         self._record(event)
         event_id = event.attributes[events.EVENT_ID]
         if event_id in self._awaited:
-            self._store.urgently(self._clear, event_id).add_done_callback(lambda _: self._awaited.discard(event_id))
+            clearing = self._store.urgently(self._clear, event_id)
+            self._clearing.add(clearing)
+            clearing.add_done_callback(self._clearing.discard)
+            clearing.add_done_callback(lambda _: self._awaited.discard(event_id))
+
+    async def settle(self) -> None:
+        """Waits until the store knows of each event that `close` recorded."""
+        await asyncio.gather(*self._clearing)
 
     async def recover(self) -> None:
         """Records the changes of a gateway that died before it could."""

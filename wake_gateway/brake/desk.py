@@ -23,7 +23,7 @@ from wake_gateway.brake.orders import Halt, Order, Quarantine
 from wake_gateway.brake.origins import holder_of
 from wake_gateway.brake.reports import Outcome
 from wake_gateway.brake.service import Brake
-from wake_gateway.brake.state import note_made
+from wake_gateway.brake.state import awaits_move, note_made
 from wake_gateway.brake.store import new_head
 from wake_gateway.brake.terms import draw_up
 
@@ -139,14 +139,16 @@ class Desk:
         [agent] = self._named([agent])
         if agent != holder_of(agent):
             raise WakeError(f"{agent} shares its origins with {holder_of(agent)}, so clear those of {holder_of(agent)}")
+        await self._brake.origins.flush()
         held = (await self._store.urgently(self._brake.origins.stored, [agent])).get(agent, {})
         if not held and (unknown := await names.unknown_among(self._brake, [agent])):
             raise WakeError(unknown[agent])
         origins = sorted({name for _, name in held})
         event = brake_event("clear-origins", operator, {"agent": agent, "origins": origins, "reason": _reason(reason)})
+        scope = f"{len(origins)} origin{'s' * (len(origins) != 1)}"
         await self._store.ask(self._store.ledger.erase, Space.ORIGINS, agent)
         self._brake.origins.forget(agent)
-        return await self._apply(event, Outcome(id=agent, scope=f"{len(origins)} origins"), clears=True)
+        return await self._apply(event, Outcome(id=agent, scope=scope), clears=True)
 
     async def reset(self, operator: str, reason: str = "", force: bool = False) -> Outcome:
         """Never a way around a store that is merely out of reach: that one still holds its halts."""
@@ -157,6 +159,8 @@ class Desk:
                 raise WakeError("the brake's state is sound, and a reset would drop every halt. To do so, add --force")
             if isinstance(error, StateUnavailable) and not force:
                 raise WakeError(f"{error}. The state may be whole: mend that first, or add --force to give it up")
+            if awaits_move(self._brake.config) and not force:
+                raise WakeError("the state is still in SQLite, with its halts: run `wake state move`, or add --force")
             lost = [name for name in self._replica.board.orders if name not in self._replica.unsaved]
             notes = [f"{name} is gone: {self._scope(name)}" for name in lost]
             self._replica.fail(error or StateUnavailable("the state is being reset"))

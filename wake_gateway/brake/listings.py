@@ -10,11 +10,9 @@ from wake_gateway.brake.database import StateError
 from wake_gateway.brake.flow import EVERY
 from wake_gateway.brake.orders import Halt, Quarantine
 from wake_gateway.brake.origins import holder_of
-from wake_gateway.brake.reports import CharterReport, OriginReport, Sighting
+from wake_gateway.brake.reports import MAX_ROWS, CharterReport, OriginReport, Sighting
 from wake_gateway.brake.service import Brake
 from wake_gateway.identity.caller import Caller
-
-MAX_ROWS = 10_000
 
 
 class Listings:

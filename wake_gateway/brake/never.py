@@ -14,7 +14,7 @@ from wake_gateway.brake.verdict import Call
 
 # Cedar's parser recurses, and overflowing its stack would end the process.
 MAX_BYTES = 64 << 10
-MAX_DEPTH = 16
+MAX_DEPTH = 12
 MAX_OPERATORS = 64
 CACHED_ANSWERS = 1024
 

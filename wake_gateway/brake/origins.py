@@ -4,14 +4,16 @@ A note is shared by every name that a call is under, and a name is always under 
 for outermost names alone, the holders, and a new sub-agent or instance neither starts clean nor takes memory.
 """
 
+import asyncio
 import json
 import re
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 
 from wake.coverage import names_under
+from wake_gateway.brake.database import StateError
 from wake_gateway.brake.flow import EVERY, MAX_ORIGINS, TOO_MANY, FlowRules, Origin
 from wake_gateway.brake.ledger import Mark, Space
 from wake_gateway.brake.store import Store
@@ -60,6 +62,8 @@ class Origins:
         self._holdings: OrderedDict[str, _Holding] = OrderedDict()
         self._size = 0
         self._postponed: set[tuple[Sequence[str], Sequence[str]]] = set()
+        self._flushing = asyncio.Lock()
+        self._behind: deque[tuple[Future[None], _Due, float]] = deque()
         self.configure(flow, window)
 
     def configure(self, flow: FlowRules, window: float) -> None:
@@ -98,9 +102,13 @@ class Origins:
         if not due:
             return None
         self._shrink()
-        written = self._store.soon(self._write, due, until + self._window * SLACK)
-        # Content that no rule minds needn't wait for the network.
-        return written if written and any(self._flow.offended_by(origin) for _, origin, _ in due) else None
+        until += self._window * SLACK
+        written = self._store.soon(self._write, due, until)
+        if written is None or any(self._flow.offended_by(origin) for _, origin, _ in due):
+            return written
+        # Content that no rule minds needn't wait for the network. `flush` sees that its note arrives.
+        self._behind.append((written, due, until))
+        return None
 
     def pass_on(self, senders: Sequence[str], holders: Sequence[str], *added: Origin) -> Future[None] | None:
         """Notes `added`, and all that has entered the senders."""
@@ -112,14 +120,22 @@ class Origins:
         return self.note(holders, added)
 
     async def flush(self) -> None:
-        """Passes on what no rule was waiting for."""
-        for senders, holders in list(self._postponed):
-            self._postponed.discard((senders, holders))
-            try:
-                await self._store.aside(self._copy, senders, holders, ())
-            except BaseException:
-                self._postponed.add((senders, holders))
-                raise
+        """Finishes the writes that no content waited for."""
+        async with self._flushing:
+            for _ in range(len(self._behind)):
+                written, due, until = self._behind[0]
+                try:
+                    await asyncio.shield(asyncio.wrap_future(written))
+                except StateError:
+                    await self._store.aside(self._write, due, until)
+                self._behind.popleft()
+            for senders, holders in list(self._postponed):
+                self._postponed.discard((senders, holders))
+                try:
+                    await self._store.aside(self._copy, senders, holders, ())
+                except BaseException:
+                    self._postponed.add((senders, holders))
+                    raise
 
     def stored(self, holders: Iterable[str] | None = None) -> dict[str, dict[Origin, float]]:
         """Blocks."""

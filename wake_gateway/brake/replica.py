@@ -186,7 +186,7 @@ class Replica:
         head, known = self.store.head(), self.head
         if head.epoch == known.epoch and head.version < known.version:
             raise StateError(f"the brake's state in {self.store.place} went back in time, and may have lost halts")
-        if known.epoch and head.epoch != known.epoch and not head.reset_at:
+        if known.epoch and head.epoch != known.epoch and head.reset_at <= known.reset_at:
             raise StateError(f"the brake's state in {self.store.place} was replaced by another, without its halts")
         return head
 

@@ -4,6 +4,9 @@ import msgspec
 
 from wake_gateway.brake.orders import Charter
 
+MAX_ROWS = 20_000
+"""Of agents or origins in one answer."""
+
 
 class ReplicaReport(msgspec.Struct, frozen=True):
     name: str

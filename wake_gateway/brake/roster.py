@@ -19,17 +19,19 @@ from wake_gateway.identity.caller import Caller
 CACHED_CALLERS = 32768
 MAX_UNSAVED = 50_000
 REMEMBERED_SECONDS = 30 * 86400
+NAMES_SAVED_SECONDS = 3600
 NEWCOMER_LEASES = 2
 """A replica that is away for longer than its lease reads all the agents again."""
 
 
-class Parties(msgspec.Struct, frozen=True):
-    """The holders of a caller's origins."""
+class Parties(msgspec.Struct):
+    """The holders of a caller's origins, and when its names were last saved."""
 
     agents: tuple[str, ...]
     perhaps_users: tuple[str, ...]
     everyone: tuple[str, ...]
     origin: str
+    saved: float = 0
 
 
 class Roster:
@@ -122,14 +124,18 @@ class Roster:
             self._store.announce()
 
     def _save(self, unsaved: dict[Caller, float]) -> None:
-        callers, names, agents = {}, {}, {}
+        callers, names, agents, renewed = {}, {}, {}, []
         for caller, seen in sorted(unsaved.items(), key=lambda each: each[1]):
             until = seen + REMEMBERED_SECONDS
             callers[json.dumps([caller.name, caller.identity, caller.subject, caller.actors, caller.cut])] = until
-            names.update(dict.fromkeys(caller.under, until))
-            agents.update(dict.fromkeys(self.parties(caller).agents, until))
+            if (parties := self.parties(caller)).saved < seen - NAMES_SAVED_SECONDS:
+                names.update(dict.fromkeys(caller.under, until))
+                agents.update(dict.fromkeys(parties.agents, until))
+                renewed.append((parties, seen))
         for space, expiries in ((Space.CALLERS, callers), (Space.NAMES, names), (Space.AGENTS, agents)):
             self._store.ledger.mark(space, [_named(name, until) for name, until in expiries.items()])
+        for parties, seen in renewed:
+            parties.saved = seen
 
 
 def _named(name: str, until: float) -> Mark:

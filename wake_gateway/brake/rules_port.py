@@ -46,20 +46,25 @@ class _Port:
             await replica.catch_up()
             if process.has > replica.head.rules_version:
                 process = Process(process.id, process.agents)
-        try:
-            if replica.error is None:
-                await self._brake.processes.polled(process)
-        except StateError as error:
-            # A process that a halt wouldn't wait for gets no rules to rely on.
-            return _reply(_hidden(error.cause))
+        is_noted = await self._note(process)
         if process.agents and request.query.get("have") == self._version() and not self._closing:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
                     await replica.rules_changed.wait()
-        if self._closing:
-            raise web.HTTPServiceUnavailable(text="the gateway is stopping")
+        # A process that a halt wouldn't wait for gets no rules to rely on.
+        is_noted = is_noted or await self._note(process)
         version = self._version()
-        return _reply(_hidden(version) if replica.error else self._encoded(replica.board, version))
+        if self._closing or not (is_noted or replica.error):
+            raise web.HTTPServiceUnavailable(text="the gateway is stopping, or can't write its state")
+        body = _hidden(version) if replica.error else self._encoded(replica.board, version)
+        return web.Response(body=body, content_type="application/json", headers={"Cache-Control": "no-store"})
+
+    async def _note(self, process: Process) -> bool:
+        if self._replica.error is None:
+            with suppress(StateError):
+                await self._brake.processes.polled(process)
+                return True
+        return False
 
     async def close(self, _: web.Application) -> None:
         self._closing = True
@@ -96,7 +101,3 @@ def _encode(board: Board, version: str) -> bytes:
 
 def _hidden(cause: str) -> bytes:
     return msgspec.json.encode(Rules(cause, hidden_by=cause))
-
-
-def _reply(body: bytes) -> web.Response:
-    return web.Response(body=body, content_type="application/json", headers={"Cache-Control": "no-store"})

@@ -13,7 +13,7 @@ from wake_gateway.brake import metrics
 from wake_gateway.brake.board import Plan
 from wake_gateway.brake.changes import Journal, brake_event
 from wake_gateway.brake.charters import Meter
-from wake_gateway.brake.database import StateError, StateUnavailable
+from wake_gateway.brake.database import StateError, StateMissing, StateUnavailable
 from wake_gateway.brake.flow import CUT_CHAIN, FlowRules
 from wake_gateway.brake.ledger import Mark, Space
 from wake_gateway.brake.origins import Origins, holder_of
@@ -21,7 +21,7 @@ from wake_gateway.brake.patterns import MAX_NAME_LENGTH
 from wake_gateway.brake.processes import Processes
 from wake_gateway.brake.replica import Replica, refusal
 from wake_gateway.brake.roster import Roster
-from wake_gateway.brake.state import open_store
+from wake_gateway.brake.state import awaits_move, open_store
 from wake_gateway.brake.store import Head
 from wake_gateway.brake.tally import Tally
 from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
@@ -82,7 +82,7 @@ class Brake:
         if self.replica.error is None:
             with suppress(StateError, TimeoutError):
                 async with asyncio.timeout(self.replica.lease):
-                    for save in (self.origins.flush, self.processes.save, self.roster.save):
+                    for save in (self.journal.settle, self.origins.flush, self.processes.save, self.roster.save):
                         await save()
         await self.replica.resign()
         self.store.close()
@@ -99,6 +99,8 @@ class Brake:
         found = [f"the halt {name} is not stored, so it holds on this gateway alone" for name in self.replica.unsaved]
         if error := self.replica.error:
             advice = "" if isinstance(error, StateUnavailable) else ". Restore it, or run `wake state reset`"
+            if isinstance(error, StateMissing) and awaits_move(self.config):
+                advice = ". It is still in SQLite: run `wake state move`"
             found.insert(0, f"every call is refused as {error.cause}: {error}{advice}")
         return found
 
@@ -209,6 +211,7 @@ class Brake:
                 self.origins.forget()
             if afresh:
                 self.processes.forget()
+                self.roster.parties.cache_clear()
             if afresh or head.version != before.version:
                 self._tally.forget()
             self.roster.learn(agents)

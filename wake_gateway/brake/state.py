@@ -31,7 +31,7 @@ def create(config: Config) -> None:
         if not _marker(config).exists():
             store.create(new_head())
             note_made(config)
-        elif store.shared and _marker(config).read_bytes() == _SQLITE:
+        elif awaits_move(config):
             _leave_sqlite(config, store)
         else:
             try:
@@ -81,6 +81,11 @@ def move(config: Config) -> tuple[int, str | None]:
         note_made(config)
         # A gateway that still names SQLite must not start on a copy that no longer gets halts.
         return len(orders), old.set_aside()
+
+
+def awaits_move(config: Config) -> bool:
+    """Whether wake.toml names PostgreSQL, though the state that this .wake/ made is in SQLite."""
+    return config.state.url is not None and _marker(config).exists() and _marker(config).read_bytes() == _SQLITE
 
 
 def note_made(config: Config) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 from wake_gateway.brake.client import Control
-from wake_gateway.brake.reports import OriginReport, Outcome, Sighting
+from wake_gateway.brake.reports import MAX_ROWS, OriginReport, Outcome, Sighting
 from wake_gateway.cli.halts import reason_option, report
 from wake_gateway.cli.options import config_option, json_option
 from wake_gateway.cli.output import moment, print_json, print_table, say
@@ -18,6 +18,7 @@ from wake_gateway.cli.output import moment, print_json, print_table, say
 def agents(agent: str | None, as_json: bool, config_path: str | None) -> None:
     """Show who is calling, for whom, through which chain, and when last. AGENT keeps those under that name."""
     sightings = Control.find(config_path).ask(list[Sighting], "agents", agent=agent)
+    _warn_if_cut(sightings)
     if as_json:
         print_json(sightings)
     elif sightings:
@@ -52,6 +53,7 @@ def origins(words: tuple[str, ...], reason: str, as_json: bool, config_path: str
 
 
 def _show(reports: Sequence[OriginReport], as_json: bool) -> None:
+    _warn_if_cut(reports)
     if as_json:
         print_json(reports)
     elif reports:
@@ -62,3 +64,8 @@ def _show(reports: Sequence[OriginReport], as_json: bool) -> None:
         print_table(("Agent", "Origin", "Route", "Until"), rows)
     else:
         say("Nothing has entered within the window.")
+
+
+def _warn_if_cut(rows: Sequence[object]) -> None:
+    if len(rows) >= MAX_ROWS:
+        say(f"wake: only the first {MAX_ROWS:,} rows are shown. Name an agent to see its own.", error=True)

@@ -12,7 +12,7 @@ from wake_gateway.cli.options import config_option, json_option
 from wake_gateway.cli.output import moment, plain, print_json, print_table, say
 from wake_gateway.config.values import Duration
 
-PROCESSES_SHOWN = 20
+LINES_SHOWN = 20
 
 reason_option = click.option("--reason", default="", help="Why. It goes in the log.")
 force_option = click.option("--force", is_flag=True, help="Accept a name that is under no listed or seen agent.")
@@ -42,16 +42,20 @@ def report(outcome: Outcome, as_json: bool, *headlines: str) -> None:
         lines += [
             f"  replica {each.name}: {each.state}" + f", cut {each.cut}" * bool(each.cut) for each in outcome.replicas
         ]
-        having = [f"{each.process} ({', '.join(each.agents)})" for each in outcome.processes if each.confirmed]
-        lines += [f"  SDK process {each}: confirmed" for each in having[:PROCESSES_SHOWN]]
-        lines += [f"  and {len(having) - PROCESSES_SHOWN} more SDK processes"] * (len(having) > PROCESSES_SHOWN)
+        having = [f"SDK process {one.process} ({', '.join(one.agents)})" for one in outcome.processes if one.confirmed]
+        lines += [f"  {line}" for line in _shortened([f"{process}: confirmed" for process in having])]
         for line in (*lines, *(f"Note: {note}" for note in outcome.notes)):
             say(plain(line))
     if not outcome.confirmed:
         say("wake: the change stands, but is NOT confirmed:", error=True)
-        for problem in outcome.unconfirmed:
+        for problem in _shortened(outcome.unconfirmed):
             say(plain(f"  {problem}"), error=True)
         sys.exit(1)
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    rest = len(lines) - LINES_SHOWN
+    return [*lines[:LINES_SHOWN], f"and {rest} more, which --json lists"] if rest > 0 else lines
 
 
 @click.command()

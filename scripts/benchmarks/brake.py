@@ -1,0 +1,78 @@
+"""The brake's own cost per call, with one of everything and with a great deal, and a halt over many exchanges."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from scripts.benchmarks.row import Row
+from tests.support.brakes import Gateway, caller, configure, tool
+
+RULE = '[[flow.rules]]\nid = "r{0}"\ntools = ["lookup", "pay{0}*"]\nforbid_origins = ["tool:fetch{0}"]\n'
+CHARTER = """id = "c{0}"
+agents = ["agent{0}"]
+never = 'forbid(principal, action, resource == Wake::Tool::"wipe");'
+[[budget]]
+tools = ["refund"]
+calls = 1000000000
+"""
+EXCHANGES = 1000
+
+
+async def arrange(gateway, halts, charters, callers):
+    for number in range(halts):
+        await gateway.halt(f"rogue{number}")
+    for number in range(charters):
+        await gateway.charter(CHARTER.format(number))
+    return [caller(f"agent{number % charters}/worker#{number}", subject=f"user{number}") for number in range(callers)]
+
+
+async def cost(gateway, callers, name, calls):
+    """CPU µs of all that an exchange asks of the brake."""
+    brake, origin, exchange = gateway.brake, f"tool:{name}", object()
+    batches = [[tool(callers[number % len(callers)], name)] for number in range(calls)]
+    began = time.thread_time()
+    for batch in batches:
+        call = batch[0]
+        brake.track(exchange)
+        assert brake.stopped(call.caller, None) is None
+        assert (await brake.admit(batch)).denial is None
+        brake.entered(call.caller, "crm", origin)
+        brake.went_well(call)
+        brake.untrack(exchange)
+    return (time.thread_time() - began) / calls * 1e6
+
+
+async def measure(folder, quick):
+    halts, rules, charters, callers = (100, 100, 10, 1000) if quick else (1000, 100, 100, 10_000)
+    one = Gateway(configure(folder / "one", RULE.format(0)))
+    many = Gateway(configure(folder / "many", "".join(map(RULE.format, range(rules)))))
+    async with one, many:
+        few, crowd = await arrange(one, 1, 1, 1), await arrange(many, halts, charters, callers)
+        first = await cost(many, crowd, "lookup", callers)
+        rounds = [
+            [await cost(*pair, name, 10_000) for name in ("lookup", "refund") for pair in ((one, few), (many, crowd))]
+            for _ in range(2 if quick else 5)
+        ]
+        free, free_many, paid, paid_many = map(min, zip(*rounds, strict=True))
+        assert (await one.listings.charters(""))[0].used == [10_000 * len(rounds)]
+        assert await many.why(tool(crowd[-1], "wipe")) == "never"
+        streams = [many.open(crowd[0]) for _ in range(EXCHANGES)]
+        began = time.perf_counter()
+        assert (await many.halt("agent0")).cut == len(streams)
+        halting = (time.perf_counter() - began) * 1000
+    size = f"{halts:,} halts, {rules} rules, {charters} charters, {callers:,} callers"
+    return [
+        Row("Brake alone, per call, with a halt, a rule and a charter", free, "µs", at_most=10),
+        Row("The same, spending a budget", paid, "µs"),
+        Row(f"Brake alone, {size}", free_many, "µs", free, "one of each"),
+        Row("The same, spending a budget", paid_many, "µs", paid, "one of each", at_most=1.2),
+        Row("The same, a caller's first call", first, "µs"),
+        Row(f"Brake alone, a durable halt over {EXCHANGES:,} exchanges", halting, "ms"),
+    ]
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from asyncio.run(measure(Path(folder), quick))

@@ -1,0 +1,152 @@
+import asyncio
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, settled, tool
+from tests.support.postgres import Link, run_sql
+from wake_gateway.brake import state
+
+pytestmark = pytest.mark.anyio
+
+NO_PAY = '[[flow.rules]]\nid = "no-pay"\ntools = ["pay"]\nforbid_origins = ["tool:fetch"]\n'
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.database()
+
+
+@pytest.fixture
+async def replicas(tmp_path, url):
+    async with AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(Gateway(configure(tmp_path / name, NO_PAY, url))) for name in "abc"]
+
+
+async def test_a_halt_returns_once_every_replica_has_cut(replicas):
+    streams = [gateway.open("rogue") for gateway in replicas for _ in range(2)]
+    halt = await replicas[0].halt("rogue")
+    assert all(stream.denials for stream in streams)
+    assert [gateway.brake.stopped(caller("rogue"), None).causes for gateway in replicas] == [(halt.id,)] * 3
+    assert (halt.confirmed, halt.cut) == (True, 6)
+    assert [(each.state, each.cut) for each in halt.replicas] == [("confirmed", 2)] * 3
+    await replicas[1].desk.lift(OPERATOR, halt.id)
+    assert [await gateway.cause(tool("rogue")) for gateway in replicas] == [None] * 3
+
+
+async def test_polling_carries_a_halt_that_no_notify_does(replicas, monkeypatch):
+    monkeypatch.setattr(replicas[0].brake.store, "announce", lambda: None)
+    assert [each.state for each in (await replicas[0].halt("rogue")).replicas] == ["confirmed"] * 3
+
+
+async def test_a_budget_and_done_are_exact_across_replicas(replicas):
+    budgets = '[[budget]]\ncalls = 10\n[[budget]]\ntools = ["refund"]\ncalls = 50\n[[done]]\ntools = ["close"]'
+    await replicas[0].charter('id = "run"\nagents = ["billing"]\n' + budgets)
+    whys = await asyncio.gather(*(replicas[number % 3].why(tool("billing", "refund")) for number in range(200)))
+    assert (whys.count(None), whys.count("budget")) == (10, 190)
+    await replicas[1].went_well(tool("billing", "close"))
+    assert await replicas[2].why(tool("billing")) == "done"
+
+
+async def test_a_halt_that_lands_while_the_budget_is_asked_refuses_and_refunds(replicas, monkeypatch):
+    first, second, _ = replicas
+    await first.charter('id = "run"\nagents = ["billing"]\n[[budget]]\ncalls = 1')
+    spend, loop = first.brake.store.ledger.spend, asyncio.get_running_loop()
+
+    def slowly(amounts):
+        asyncio.run_coroutine_threadsafe(second.halt("billing"), loop).result()
+        return spend(amounts)
+
+    monkeypatch.setattr(first.brake.store.ledger, "spend", slowly)
+    assert (await first.cause(tool("billing"))).startswith("halt-")
+    assert (await first.listings.charters(OPERATOR))[0].used == [0]
+
+
+async def test_an_origin_counts_on_the_next_call_through_another_replica(replicas):
+    first, second, third = replicas
+    assert await third.cause(tool("billing", "pay")) is None
+    await first.read("reader", "fetch")
+    await second.send("reader", "billing")
+    assert await third.cause(tool("billing", "pay")) == "policy:no-pay"
+    await third.desk.clear_origins(OPERATOR, "reader")
+    assert await second.cause(tool("reader", "pay")) is None
+    await first.read("reader", "fetch")
+    assert await second.cause(tool("reader", "pay")) == "policy:no-pay"
+
+
+async def test_a_subject_that_called_one_replica_is_an_agent_on_all(replicas):
+    first, second, _ = replicas
+    await first.cause(tool("planner"))
+    await eventually(lambda: second.brake.roster.knows("planner"))
+    await second.read(caller("scout", subject="planner"), "fetch")
+    assert await first.cause(tool("planner", "pay")) == "policy:no-pay"
+
+
+async def test_proofs_and_links_are_shared(replicas):
+    claims = await asyncio.gather(*(each.brake.claim_proof("p", time.time() + 600) for each in replicas * 5))
+    assert claims.count(True) == 1
+    await settled(replicas[0].brake.remember("task", b"link"))
+    assert await replicas[1].brake.recall("task") == b"link"
+
+
+async def test_a_call_that_no_budget_or_rule_concerns_waits_for_no_round_trip(tmp_path, postgres, url):
+    with Link(postgres, url) as link:
+        async with Gateway(configure(tmp_path, NO_PAY, link.url)) as gateway:
+            await gateway.halt("rogue")
+            await gateway.charter('id = "run"\nagents = ["billing"]\n[[budget]]\ntools = ["refund"]\ncalls = 1')
+            link.broken = True
+            with pytest.raises(StopIteration) as answered:
+                gateway.brake.admit([tool("billing")]).send(None)
+            assert answered.value.value.denial is None
+            assert gateway.brake.entered(caller("billing"), "crm", "tool:lookup") is None
+            link.broken = False
+            assert [each.origin for each in await gateway.listings.origins(OPERATOR)] == ["tool:lookup"]
+
+
+async def test_a_replica_cut_off_stops_before_a_halt_is_confirmed_without_it(tmp_path, postgres, url):
+    state.create(configure(tmp_path / "far", url=url))
+    with Link(postgres, url) as link:
+        far = Gateway(configure(tmp_path / "far", url=link.url, lease="1s"))
+        async with Gateway(configure(tmp_path / "near", url=url)) as near, far:
+            await eventually(far.brake.replica.is_trusted)
+            stream, link.broken = far.open("support"), True
+            halt = await near.halt("rogue")
+            assert halt.confirmed
+            assert sorted(each.state for each in halt.replicas) == ["confirmed", "lost its lease"]
+            assert await far.cause(tool("support")) == "unreadable-state"
+            assert stream.denials[0].causes == ("unreadable-state",)
+            link.broken = False
+
+            async def has_the_halt():
+                cause = await far.cause(tool("rogue"))
+                assert cause is not None
+                return cause == halt.id
+
+            await eventually(has_the_halt)
+
+
+async def test_replicas_ride_out_a_database_restart(replicas, postgres):
+    await replicas[0].charter('id = "run"\nagents = ["billing"]\n[[budget]]\ncalls = 1')
+    stream = replicas[1].open("support")
+    await asyncio.to_thread(postgres.stop)
+    try:
+        assert [await replicas[1].cause(tool(name)) for name in ("billing", "support")] == ["unreadable-state", None]
+        held = await replicas[0].halt("rogue")
+        assert (held.confirmed, await replicas[0].cause(tool("rogue"))) == (False, held.id)
+    finally:
+        await asyncio.to_thread(postgres.start)
+    assert [await each.why(tool("billing")) for each in replicas] == [None, "budget", "budget"]
+    await eventually(lambda: replicas[2].brake.stopped(caller("rogue"), None))
+    assert stream.denials == []
+
+
+async def test_a_state_remade_by_a_newcomer_is_refused_until_one_replica_resets_it(replicas, url, tmp_path):
+    await replicas[0].halt("rogue")
+    schema = url.rpartition("%3D")[2]
+    await asyncio.to_thread(run_sql, url, f"DROP SCHEMA {schema} CASCADE; CREATE SCHEMA {schema}")
+    state.create(configure(tmp_path / "new", url=url))
+    await eventually(lambda: all("replaced" in "".join(each.brake.problems()) for each in replicas))
+    replicas[0].brake.replica.lease = 0.5
+    await replicas[0].desk.reset(OPERATOR)
+    await eventually(lambda: not any(each.brake.problems() for each in replicas[1:]))

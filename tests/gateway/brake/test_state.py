@@ -1,0 +1,233 @@
+import asyncio
+import shutil
+import sqlite3
+import stat
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, settled, tool
+from tests.support.postgres import run_sql
+from wake_collector.errors import WakeError
+from wake_gateway.brake import changes, ledger, sqlite, state
+from wake_gateway.brake.database import StateError, StateUnavailable
+from wake_gateway.brake.ledger import Mark, Space
+
+pytestmark = pytest.mark.anyio
+
+BUDGET = 'id = "run"\nagents = ["billing"]\n[[budget]]\ncalls = 2'
+NO_PAY = '[[flow.rules]]\nid = "no-pay"\ntools = ["pay"]\nforbid_origins = ["tool:fetch"]\n'
+
+
+def lose(gateway):
+    if gateway.config.state.url:
+        run_sql(gateway.config.state.url, "DROP TABLE wake_orders")
+    else:
+        shutil.rmtree(gateway.config.home / "state")
+
+
+async def test_a_state_that_was_never_made_refuses_everything(tmp_path, url):
+    (tmp_path / ".wake").mkdir()
+    async with Gateway(configure(tmp_path, url=url), create=False) as gateway:
+        assert await gateway.cause(tool("support")) == "uninitialized-state"
+        assert "wake state reset" in gateway.brake.problems()[0]
+        with pytest.raises(WakeError, match="uninitialized-state"):
+            await gateway.listings.halts(OPERATOR)
+
+
+async def test_a_state_lost_while_running_cuts_and_refuses_until_a_reset(start):
+    async with start() as gateway:
+        old, stream = await gateway.halt("rogue"), gateway.open("support")
+        lose(gateway)
+        assert (await eventually(lambda: stream.denials))[0].causes == ("uninitialized-state",)
+        with pytest.raises(StateError):
+            gateway.brake.entered(caller("support"), "web", "tool:fetch")
+        with pytest.raises(WakeError, match="never remakes"):
+            state.create(gateway.config)
+        assert gateway.brake.stopped(caller("support"), None).causes == ("uninitialized-state",)
+        gateway.brake.replica.lease = 0.5
+
+        again = await gateway.halt("rogue")
+        assert not again.confirmed
+        reset = await gateway.desk.reset(OPERATOR, "disk replaced")
+        assert f"{old.id} is gone: rogue" in reset.notes
+        assert gateway.brake.problems() == []
+        await gateway.restart()
+        assert [await gateway.cause(tool(name)) for name in ("support", "rogue")] == [None, again.id]
+        assert dict(gateway.changes())["reset"]["lost"] == [old.id]
+
+
+async def test_a_sound_state_is_reset_only_by_force(start):
+    async with start() as gateway:
+        await gateway.halt("rogue")
+        state.create(gateway.config)
+        with pytest.raises(WakeError, match="sound"):
+            await gateway.desk.reset(OPERATOR)
+        assert await gateway.cause(tool("rogue"))
+        gateway.brake.replica.lease = 0.5
+        await gateway.desk.reset(OPERATOR, force=True)
+        await gateway.restart()
+        assert await gateway.cause(tool("rogue")) is None
+
+
+@pytest.mark.parametrize("name", ["orders.db", "ledger.db"])
+@pytest.mark.parametrize("damage", [lambda data: b"junk" * 999, lambda data: b"", lambda data: data[: len(data) // 2]])
+@pytest.mark.parametrize("running", [True, False])
+async def test_a_damaged_file_refuses_everything_and_is_kept_aside(tmp_path, name, damage, running):
+    config = configure(tmp_path)
+    async with Gateway(config) as gateway:
+        await gateway.halt("rogue")
+        await gateway.brake.journal.settle()
+        path = config.home / "state" / name
+        if not running:
+            await gateway.__aexit__()
+        path.write_bytes(damaged := damage(path.read_bytes()))
+        if not running:
+            await gateway.__aenter__()
+        await eventually(gateway.brake.problems)
+        assert await gateway.cause(tool("support")) == "unreadable-state"
+        kept = (await gateway.desk.reset(OPERATOR)).notes[-1].rpartition(" ")[2]
+        assert (Path(kept) / name).read_bytes() == damaged
+        assert await gateway.cause(tool("support")) is None
+
+
+async def test_an_older_copy_put_back_under_a_running_gateway_is_refused(tmp_path):
+    async with Gateway(configure(tmp_path)) as gateway:
+        path = gateway.config.home / "state" / "orders.db"
+        older = path.read_bytes()
+        await gateway.halt("rogue")
+        await gateway.restart()
+        path.with_name("copy").write_bytes(older)
+        path.with_name("copy").replace(path)
+        await eventually(lambda: "back in time" in "".join(gateway.brake.problems()))
+
+
+async def test_a_newer_format_is_refused(tmp_path):
+    gateway = Gateway(configure(tmp_path))
+    with closing(sqlite3.connect(tmp_path / ".wake/state/orders.db", autocommit=True)) as database:
+        database.execute("UPDATE wake_state SET format = 2")
+    async with gateway:
+        assert "upgrade Wake" in gateway.brake.problems()[0]
+
+
+async def test_sqlite_is_private_and_serves_one_gateway(tmp_path):
+    async with Gateway(configure(tmp_path)) as gateway:
+        await gateway.halt("rogue")
+        assert {stat.S_IMODE(path.stat().st_mode) for path in gateway.config.home.rglob("*")} == {0o600, 0o700}
+        with pytest.raises(WakeError, match="need PostgreSQL"):
+            await Gateway(gateway.config).__aenter__()
+
+
+async def test_on_sqlite_a_call_never_suspends_and_the_journal_stays_small(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "CHECKPOINT_BYTES", 100_000)
+    async with Gateway(configure(tmp_path, NO_PAY)) as gateway:
+        await gateway.charter(BUDGET + '000\n[[done]]\ntools = ["refund"]')
+        for _ in range(1000):
+            with pytest.raises(StopIteration):
+                gateway.brake.admit([tool("billing", "pay")]).send(None)
+        await eventually(lambda: (tmp_path / ".wake/state/ledger.db-wal").stat().st_size < 100_000)
+        await gateway.restart()
+        assert (await gateway.listings.charters(OPERATOR))[0].used == [1000]
+
+
+async def test_a_halt_that_cannot_be_stored_holds_and_is_stored_later(start, monkeypatch):
+    def full(*_):
+        raise StateUnavailable("the disk is full")
+
+    async with start() as gateway:
+        stream = gateway.open("rogue")
+        monkeypatch.setattr(gateway.brake.store, "change", full)
+        halt, mistake = await gateway.halt("rogue"), await gateway.halt("support")
+        assert (halt.confirmed, halt.cut, len(stream.denials)) == (False, 1, 1)
+        assert "the disk is full" in halt.unconfirmed[0]
+        await gateway.desk.lift(OPERATOR, mistake.id)
+        monkeypatch.undo()
+        await eventually(lambda: not gateway.brake.problems())
+        await gateway.restart()
+        assert [await gateway.cause(tool(name)) for name in ("rogue", "support")] == [halt.id, None]
+
+
+async def test_a_budget_that_cannot_be_written_refuses_the_call(start, monkeypatch):
+    def full(*_):
+        raise StateUnavailable("the disk is full")
+
+    async with start() as gateway:
+        await gateway.charter(BUDGET)
+        monkeypatch.setattr(gateway.brake.store.ledger, "spend", full)
+        assert [await gateway.cause(tool(name)) for name in ("billing", "support")] == ["unreadable-state", None]
+
+
+async def test_a_change_whose_gateway_died_before_logging_it_is_logged_later(start, monkeypatch):
+    async with start() as gateway:
+        monkeypatch.setattr(gateway.brake.journal, "close", lambda *_: None)
+        monkeypatch.setattr(changes, "ORPHANED_SECONDS", 0)
+        halt = await gateway.halt("rogue")
+        await gateway.restart()
+        await gateway.restart()
+        assert [event.attributes["wake.brake.id"] for event in gateway.events] == [halt.id]
+
+
+async def test_a_proof_is_claimed_once_and_a_link_is_remembered(start):
+    async with start() as gateway:
+        claims = await asyncio.gather(*(gateway.brake.claim_proof("p", time.time() + 600) for _ in range(20)))
+        assert claims.count(True) == 1
+        await settled(gateway.brake.remember("task", b"\0link"))
+        await gateway.restart()
+        assert not await gateway.brake.claim_proof("p", time.time() + 600)
+        assert [await gateway.brake.recall(key) for key in ("task", "other")] == [b"\0link", None]
+
+
+async def test_a_sweep_drops_the_expired_the_oldest_and_the_ended(start, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_MARKS", 2)
+    async with start() as gateway:
+        store, now = gateway.brake.store, time.time()
+        for _ in range(2):
+            await gateway.charter(BUDGET, replace=True)
+            await gateway.cause(tool("billing"))
+        for space in (Space.LINKS, Space.PROOFS):
+            store.ledger.mark(space, [Mark(str(age), b"", now + age) for age in (-100, 100, 200, 300)])
+        await gateway.brake._sweep()
+        sql = "SELECT space, count(*) FROM wake_marks WHERE space IN ('links', 'proofs') GROUP BY space ORDER BY space"
+        assert store.databases["wake_marks"].read(sql) == [("links", 2), ("proofs", 3)]
+        assert list(store.ledger.counts([1, 2])) == [(2, "budget 0")]
+
+
+@pytest.mark.parametrize("command", [state.move, state.create])
+async def test_a_move_to_postgresql_keeps_everything(tmp_path, postgres, command):
+    url = postgres.database()
+    async with Gateway(configure(tmp_path, NO_PAY)) as gateway:
+        halt = await gateway.halt("rogue")
+        await gateway.charter(BUDGET)
+        await gateway.cause(tool("billing"))
+        await gateway.read("reader", "fetch")
+        with pytest.raises(WakeError, match="Stop it first"):
+            command(configure(tmp_path, NO_PAY, url))
+    async with Gateway(configure(tmp_path, NO_PAY, url), create=False) as gateway:
+        assert "wake state move" in gateway.brake.problems()[0]
+        with pytest.raises(WakeError, match="still in SQLite"):
+            await gateway.desk.reset(OPERATOR)
+        command(gateway.config)
+        await gateway.brake.replica.catch_up()
+        assert await gateway.cause(tool("rogue")) == halt.id
+        assert await gateway.cause(tool("reader", "pay")) == "policy:no-pay"
+        assert [await gateway.why(tool("billing")) for _ in range(2)] == [None, "budget"]
+    async with Gateway(configure(tmp_path), create=False) as left_behind:
+        assert await left_behind.cause(tool("rogue")) == "uninitialized-state"
+
+
+async def test_a_move_never_writes_over_a_state(tmp_path, postgres):
+    url = postgres.database()
+    state.create(configure(tmp_path / "first", url=url))
+    async with Gateway(configure(tmp_path)) as gateway:
+        await gateway.halt("rogue")
+    for command in (state.move, state.create):
+        with pytest.raises(WakeError, match="already holds a state"):
+            command(configure(tmp_path, url=url))
+
+
+def test_a_bad_url_is_refused_without_its_password(tmp_path):
+    with pytest.raises(WakeError, match="not a PostgreSQL URL") as refused:
+        state.create(configure(tmp_path, url="postgresql://wake:hunter2%zz@127.0.0.1:1/wake"))
+    assert "hunter2" not in str(refused.value)
