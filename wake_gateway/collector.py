@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import ssl
@@ -71,6 +72,8 @@ async def run_collector(config: Config, *, standby: bool) -> None:
         running.push_async_callback(runner.cleanup)
         ledger.announce(settings.listen.url(settings.speaks_tls))
 
+        # What start-up made lasts for good, and each full collection would walk it all again.
+        gc.freeze()
         running.callback(asyncio.create_task(_follow(config, identity, trust)).cancel)
         await stopping.wait()
 

@@ -20,6 +20,10 @@ class _Text(msgspec.Struct, rename="camel", gc=False):
     string_value: str
 
 
+class _Integer(msgspec.Struct, rename="camel", gc=False):
+    int_value: str
+
+
 class _Pair(msgspec.Struct, gc=False):
     key: str
     value: object
@@ -35,6 +39,7 @@ class _Span(msgspec.Struct, rename="camel", gc=False):
     attributes: list[_Pair]
 
 
+_BOOLEANS = (msgspec.Raw(b'{"boolValue":false}'), msgspec.Raw(b'{"boolValue":true}'))
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _encode = msgspec.json.Encoder().encode
 
@@ -48,7 +53,9 @@ def encode_span(event: Event) -> bytes:
 
 
 def encode_request(spans: Iterable[bytes]) -> bytes:
-    return b'{"resourceSpans":[{"scopeSpans":[{"scope":{"name":"wake"},"spans":[%b]}]}]}' % b",".join(spans)
+    """One join, since a request runs to megabytes and each copy of it holds the gateway's loop."""
+    pieces = [piece for span in spans for piece in (b",", span)]
+    return b"".join((b'{"resourceSpans":[{"scopeSpans":[{"scope":{"name":"wake"},"spans":[', *pieces[1:], b"]}]}]}"))
 
 
 def _pairs(attributes: dict[str, Any]) -> list[_Pair]:
@@ -63,12 +70,12 @@ def _payload_value(payload: bytes) -> object:
 
 
 def _any_value(value: object) -> object:
+    if value is True or value is False:
+        return _BOOLEANS[value]
     if isinstance(value, (list, tuple)):
         return {"arrayValue": {"values": [_Text(item) if type(item) is str else _any_value(item) for item in value]}}
-    if isinstance(value, bool):
-        return {"boolValue": value}
     if isinstance(value, int):
-        return {"intValue": str(value)}
+        return _Integer(f"{value:d}")
     if isinstance(value, str):
         return _Text(str.__str__(value))
     if isinstance(value, float):

@@ -101,6 +101,8 @@ class Spool:
         if end >= part.end:
             missing, part.waiting = part.waiting, 0
             if missing > 0:
+                # Its file may be gone, and with it anything more that is written there.
+                part.end_segment()
                 self.lose("damaged", missing)
         part.save_tally()
 

@@ -92,6 +92,11 @@ class Part:
         self.end += written
         self.size += written
 
+    def end_segment(self) -> None:
+        if self._head >= 0:
+            head, self._head = self._head, -1
+            os.close(head)
+
     def read(self, position: int, most: int, *, large: bool = False) -> Stretch:
         """Up to `most` events. Unless `large` it is quick, and makes no headway at an event that would take long."""
         bases = self._bases
@@ -127,7 +132,7 @@ class Part:
     async def tidy(self) -> list[bytes]:
         """Syncs what waits and deletes what the collector has. Returns the begun events that it could not keep."""
         if self.tally.confirmed >= self.end:
-            self._close_head()
+            self.end_segment()
         ends = [*self._bases[1:], self.end]
         spent = [base for base, end in zip(self._bases, ends, strict=False) if end <= self.tally.confirmed]
         unsynced = [base for base, end in zip(self._bases, ends, strict=False) if end > self._synced]
@@ -154,7 +159,7 @@ class Part:
         self.close()
 
     def close(self) -> None:
-        self._close_head()
+        self.end_segment()
         for descriptor in (self._tally_file, self._lock):
             if descriptor >= 0:
                 os.close(descriptor)
@@ -214,18 +219,13 @@ class Part:
             self.waiting += 1
 
     def _start_segment(self) -> None:
-        self._close_head()
+        self.end_segment()
         if not self.folder.exists():
             self.claim()
         # Every segment holds a byte's worth of positions, so that an empty one's name is never used again.
         self.end += bool(self._bases) and self._bases[-1] == self.end
         self._head = os.open(self._path(self.end, _SEGMENT), os.O_WRONLY | os.O_CREAT, 0o600)
         self._bases = [*self._bases, self.end]
-
-    def _close_head(self) -> None:
-        if self._head >= 0:
-            head, self._head = self._head, -1
-            os.close(head)
 
     def _take_lock(self, folder: Path) -> None:
         self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

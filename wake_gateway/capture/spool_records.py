@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Self
 from zlib import crc32
@@ -14,7 +14,7 @@ from wake_collector.errors import WakeError
 FORMAT = 1
 BEGUN, FINISHED, ABANDONED, DAMAGED = range(1, 5)
 """What a record says of its event. DAMAGED is never written: it stands for a stretch of bytes that is no record."""
-READ_BYTES = 96 << 10
+READ_BYTES = 64 << 10
 LOSS_REASONS = ("spool_full", "disk_full", "disk_error", "damaged", "unloggable", "refused")
 MARKER_BYTES = 8
 
@@ -28,7 +28,7 @@ class SpoolError(WakeError):
 
 
 class Record(msgspec.Struct, frozen=True, gc=False):
-    """`start` and `end` are offsets in its file."""
+    """`start` and `end` are offsets in its file. A damaged one's `body` is the one byte of its supposed state."""
 
     state: int
     event_id: bytes
@@ -45,40 +45,41 @@ def pack(marker: bytes, state: int, event_id: bytes, body: bytes) -> bytes:
 
 def read_records(path: Path, marker: bytes, start: int, stop: int, *, large: bool) -> Iterator[Record]:
     """The records between two offsets. Unless `large`, it ends early, at the first that one short read doesn't hold."""
-    with path.open("rb", buffering=0) as file:
-        stop = min(stop, os.fstat(file.fileno()).st_size)
-        wanted = READ_BYTES
-        while start < stop and (data := os.pread(file.fileno(), min(wanted, stop - start), start)):
-            record = None
-            for record in _unpack(data, marker, start, stop):
-                yield record
-            if not large:
+    file = os.open(path, os.O_RDONLY)
+    try:
+        stop, wanted = min(stop, os.fstat(file).st_size), READ_BYTES
+        while start < stop and (data := os.pread(file, min(wanted, stop - start), start)):
+            used = yield from _unpack(data, marker, start, stop)
+            if not large or len(data) < min(wanted, stop - start):
                 return
-            start, wanted = (record.end, READ_BYTES) if record else (start, wanted * 4)
+            start, wanted = start + used, READ_BYTES if used else wanted * 4
+    finally:
+        os.close(file)
 
 
-def _unpack(data: bytes, marker: bytes, offset: int, stop: int) -> Iterator[Record]:
-    at, is_all = 0, offset + len(data) == stop
-    while at < len(data):
-        if at + _HEADER.size <= len(data):
-            found, state, id_size, body_size, checksum = _HEADER.unpack_from(data, at)
-            middle = at + _HEADER.size + id_size
+def _unpack(data: bytes, marker: bytes, offset: int, stop: int) -> Generator[Record, None, int]:
+    """Yields the records in `data`, which starts at `offset` in its file, and returns how many bytes they take."""
+    at, size, header, unpack = 0, len(data), _HEADER.size, _HEADER.unpack_from
+    while at < size:
+        event_id, state = b"", 0
+        if at + header <= size:
+            found, state, id_size, body_size, checksum = unpack(data, at)
+            middle = at + header + id_size
             end = middle + body_size
-            if found == marker and len(data) < end <= stop - offset:
-                return
-            event_id, body = data[at + _HEADER.size : middle], data[middle:end]
-            if found == marker and end <= len(data) and crc32(body, crc32(event_id, state)) == checksum:
+            if size < end <= stop - offset and found == marker:
+                break
+            event_id = data[at + header : middle]
+            if end <= size and found == marker and crc32(body := data[middle:end], crc32(event_id, state)) == checksum:
                 yield Record(state, event_id, body, offset + at, offset + end)
                 at = end
                 continue
-        else:
-            event_id, state = b"", 0
         end = data.find(marker, at + 1)
-        if end < 0 and not is_all:
-            return
-        end = len(data) if end < 0 else end
-        yield Record(DAMAGED, event_id[:128], bytes([state]), offset + at, offset + end)
+        if end < 0 and offset + size < stop:
+            break
+        end = size if end < 0 else end
+        yield Record(DAMAGED, event_id, bytes([state]), offset + at, offset + end)
         at = end
+    return at
 
 
 class Tally(msgspec.Struct):

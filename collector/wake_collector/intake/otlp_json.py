@@ -95,7 +95,7 @@ def _as_unicode(text: bytes) -> str:
 def _span(encoded: msgspec.Raw) -> Span:
     try:
         span = _decode_span(encoded)
-    except UnicodeDecodeError:
+    except _FAULTS:
         span = _decode_span(_as_unicode(bytes(encoded)))
     ids = span.trace_id.lower(), span.span_id.lower()
     times = span.start_time_unix_nano, span.end_time_unix_nano

@@ -32,7 +32,11 @@ BODY_SECONDS = 60.0
 WARN_SECONDS = 10.0
 
 _READERS = {otlp.CONTENT_TYPE: read_json, otlp_protobuf.CONTENT_TYPE: otlp_protobuf.read_protobuf}
+_SENDERS_FAULTS = (web.RequestPayloadError, HttpProcessingError, ConnectionError)
 _log = logging.getLogger("wake.collector")
+# aiohttp prints a traceback for malformed HTTP, and quotes the line at fault, which may hold a token.
+_http_log = logging.getLogger("wake.collector.http")
+_http_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _SENDERS_FAULTS)))
 
 
 class Port:
@@ -53,7 +57,7 @@ class Port:
         metrics.ENTRIES.set_function(lambda: ledger.size)
 
     def app(self) -> web.Application:
-        app = web.Application(handler_args={"max_field_size": MAX_HEADER_BYTES})
+        app = web.Application(handler_args={"max_field_size": MAX_HEADER_BYTES, "logger": _http_log})
         app.add_routes([web.post(otlp.TRACES_PATH, self._traces), web.get("/healthz", self._health)])
         return app
 
@@ -112,7 +116,7 @@ class Port:
                         raise Refusal(503, "the collector has too much to log just now", 1)
         except TimeoutError:
             raise Refusal(408, f"the body took more than {BODY_SECONDS:.0f} seconds to arrive") from None
-        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        except _SENDERS_FAULTS:
             raise Refusal(400, "the body is cut short, or is not in its Content-Encoding") from None
         finally:
             metrics.BYTES.inc(size)

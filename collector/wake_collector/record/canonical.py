@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from wake.events import PAYLOAD, RECEIVED, SIGNATURE, SIGNER, Event
+from wake import events
+from wake.events import Event
 from wake_collector.errors import WakeError
 
 _PLAIN = frozenset({str, bool, int, bytes, type(None)})
-_UNSIGNED = frozenset({PAYLOAD, RECEIVED, SIGNER})
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -21,12 +21,24 @@ class Unloggable(WakeError):
     reason = "unloggable"
 
 
+def _is_signed(key: str) -> bool:
+    if key.startswith(events.SIGNATURE) or key in (events.SIGNER, events.PAYLOAD, events.RECEIVED):
+        return False
+    return key.startswith(("wake.", "gen_ai."))
+
+
+# The vocabulary's signed names are worked out once, since testing each name of each event costs more than encoding it.
+_USUAL = frozenset(name for name in vars(events).values() if isinstance(name, str) and _is_signed(name))
+
+
 def signed_bytes(event: Event) -> bytes:
-    attributes = {
-        key: value if type(value) in _PLAIN else _exact(value)
-        for key, value in event.attributes.items()
-        if is_signed(key)
-    }
+    attributes = event.attributes.copy()
+    for key in attributes.keys() - _USUAL:
+        if not _is_signed(key):
+            del attributes[key]
+    for key, value in attributes.items():
+        if type(value) not in _PLAIN:
+            attributes[key] = _exact(value)
     return encode_json(
         {
             "attributes": attributes,
@@ -36,10 +48,6 @@ def signed_bytes(event: Event) -> bytes:
             "trace_id": event.trace_id,
         }
     )
-
-
-def is_signed(key: str) -> bool:
-    return key.startswith(("wake.", "gen_ai.")) and key not in _UNSIGNED and not key.startswith(SIGNATURE)
 
 
 def encode_json(value: object) -> bytes:

@@ -18,6 +18,7 @@ MAX_PLACEHOLDER_BYTES = 200
 
 _ENDS_IN_PLACEHOLDER = re.compile(PLACEHOLDER + rb"\Z")
 _NO_PASSWORD = re.compile(rb"%b\Z|[0-9]*[?#]" % PLACEHOLDER)
+_NUMBER = re.compile(rb"[0-9]+(?:[eE]\+?[0-9]*)?")
 _ESCAPE = re.compile(rb"\\+(?:u00([0-9a-fA-F]{2}))?")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
@@ -69,6 +70,9 @@ class _Finder:
         name = self.kind.name
         if name == "url_password":
             return not _NO_PASSWORD.match(text, start, end)
+        if name == "aws_secret_key":
+            # Forty digits may be a JSON number, where a placeholder would be no JSON at all.
+            return text[start - 1] not in b": \t" or not _NUMBER.fullmatch(text, start, end)
         if self.kind.before is not WORD_START:
             return True
         before = text[first:start]
@@ -151,18 +155,17 @@ def _replace(text: bytes, suspects: list[int] | None, mark: int) -> tuple[bytes,
         # A placeholder can complete a URL's user or password, so one replacement makes that kind a suspect too.
         if suspects and index not in suspects and not (kinds and KINDS[index].name == "url_password"):
             continue
-        pieces: list[bytes] = []
-        finder, done, shift = _finder(index), 0, 0
+        finder, replaced, done, shift = _finder(index), bytearray(), 0, 0
         for start, end in finder.spans(text):
             placeholder = _placeholder(finder.kind.name, text[start:end])
-            pieces += (text[done:start], placeholder)
+            replaced += text[done:start] + placeholder
             done = end
             if start < mark:
                 kinds.add(finder.kind.name)
                 mark = max(mark, end)
                 shift += len(placeholder) - (end - start)
-        if pieces:
-            text = b"".join((*pieces, text[done:]))
+        if replaced:
+            text = b"".join((replaced, text[done:]))
             mark += shift
     return text, tuple(sorted(kinds)), mark
 
