@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
-from wake_collector.log.checkpoint import Checkpoint, checkpoint_or_none
+from wake_collector.log.checkpoint import MAX_CHECKPOINT_BYTES, Checkpoint, checkpoint_or_none
 from wake_collector.log.note import NoteVerifier
 
 
 def recall(anchor: Path, verifier: NoteVerifier) -> Checkpoint | None:
-    try:
-        return checkpoint_or_none(anchor.read_bytes(), verifier)
-    except FileNotFoundError:
+    if not anchor.is_file():
         return None
+    with anchor.open("rb") as file:
+        return checkpoint_or_none(file.read(MAX_CHECKPOINT_BYTES), verifier)
 
 
 def remember(anchor: Path, checkpoint: Checkpoint) -> None:

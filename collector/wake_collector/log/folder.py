@@ -30,6 +30,7 @@ class Folder(Storage):
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self.location = str(self.root)
+        self.anchor = self.root / _ANCHOR
 
     def read(self, path: str, limit: int) -> bytes | None:
         try:
@@ -65,7 +66,7 @@ class Folder(Storage):
         if head is None and (self.root / "tile").exists():
             raise LogDamaged("it has tiles but no checkpoint", CHECKPOINT)
         # Without this check, the entries past an old checkpoint would be cleared away as a failed append's.
-        last = recall(self.root / _ANCHOR, verifier)
+        last = recall(self.anchor, verifier)
         if last and last.size > (size := head.size if head else 0):
             raise LogDamaged(
                 f"its checkpoint was rolled back from {last.size:,} entries to {size:,} (the newer is {_ANCHOR})",
@@ -103,7 +104,7 @@ class FolderClaim:
         (self._root / _COMMITTED).replace(self._root / CHECKPOINT)
         self.head = checkpoint
         sync_folder(self._root)
-        remember(self._root / _ANCHOR, checkpoint)
+        remember(self._folder.anchor, checkpoint)
         self._drop_superseded(tiles)
 
     def close(self) -> None:

@@ -19,6 +19,8 @@ class LogReader:
     """Raises LogDamaged rather than return anything unproven. It takes no lock, so it never holds up a writer."""
 
     def __init__(self, storage: Storage, verifier: NoteVerifier) -> None:
+        # Files that were overwritten or deleted, and were read from what the storage had kept.
+        self.restored: set[str] = set()
         self._storage = storage
         self._verifier = verifier
         self._tree: Tree | None = None
@@ -32,7 +34,7 @@ class LogReader:
     def tree(self, checkpoint: Checkpoint) -> Tree:
         tree = self._tree
         if tree is None or tree.checkpoint != checkpoint:
-            tree = self._tree = Tree(self._storage, self._verifier, checkpoint)
+            tree = self._tree = Tree(self._storage, self._verifier, checkpoint, self.restored)
         return tree
 
     def entries(self, checkpoint: Checkpoint, start: int = 0, end: int | None = None) -> Iterator[tuple[int, bytes]]:
@@ -52,6 +54,7 @@ class LogReader:
             return stored
         for earlier in self._storage.versions(path, MAX_PAYLOAD_BYTES):
             if hashlib.sha256(earlier).hexdigest() == sha256_hex:
+                self.restored.add(path)
                 return earlier
         raise LogDamaged(f"{path} {'is missing' if stored is None else 'was changed'}", path)
 

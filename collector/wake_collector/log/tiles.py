@@ -83,9 +83,13 @@ def split_bundle(bundle: bytes) -> list[bytes]:
     return entries
 
 
+def is_digest(text: str) -> bool:
+    return _DIGEST.fullmatch(text) is not None
+
+
 def payload_path(sha256_hex: str) -> str:
     # The digest may come from an event, and must not lead out of the folder.
-    if not _DIGEST.fullmatch(sha256_hex):
+    if not is_digest(sha256_hex):
         raise LogError(f"{sha256_hex[:80]!r} is not a SHA-256 digest in lower-case hex")
     return f"payload/sha256/{sha256_hex}"
 

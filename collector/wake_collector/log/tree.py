@@ -16,10 +16,11 @@ MAX_EDGE_COMBINATIONS = 4096
 
 
 class Tree:
-    def __init__(self, storage: Storage, verifier: NoteVerifier, checkpoint: Checkpoint) -> None:
+    """Adds to `restored` the files that were overwritten or deleted, but whose true content the storage had kept."""
+
+    def __init__(self, storage: Storage, verifier: NoteVerifier, checkpoint: Checkpoint, restored: set[str]) -> None:
         self.checkpoint = checkpoint
-        # Files that were overwritten or deleted, and whose true content the storage had kept.
-        self.restored: set[str] = set()
+        self._restored = restored
         self._storage = storage
         self._verifier = verifier
         self._full_row = functools.lru_cache(CACHED_TILES)(self._prove_full_row)
@@ -77,7 +78,7 @@ class Tree:
         ]
         for rows in itertools.islice(itertools.product(*choices), MAX_EDGE_COMBINATIONS):
             if self._is_edge(tiles, list(rows)):
-                self.restored.update(tile.path for tile in tiles if rows[tile.level] != stored[tile.level])
+                self._restored.update(tile.path for tile in tiles if rows[tile.level] != stored[tile.level])
                 return list(rows)
         raise self._blame_edge(tiles, stored)
 
@@ -90,10 +91,11 @@ class Tree:
         """All that may be the tile's true content. The caller stops at the one whose hashes fit."""
         if (content := self._current(tile)) is not None:
             yield content
-        self.restored.add(tile.path)
+        self._restored.add(tile.path)
         yield from self._storage.versions(tile.path, tile.max_bytes)
         if tile.level == ENTRIES and tile.width < WIDTH and (content := self._storage.rebuild(tile, self._verifier)):
             yield content
+        self._restored.discard(tile.path)
 
     def _current(self, tile: Tile) -> bytes | None:
         """A partial tile may be gone because the log has grown since. Each later form starts with the same bytes."""

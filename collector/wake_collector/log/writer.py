@@ -89,7 +89,7 @@ class LogWriter:
 
     def _resume(self, storage: Storage) -> None:
         head = self._claim.head or Checkpoint(self._signer.name, 0, EMPTY_ROOT)
-        tree = Tree(storage, self._signer.verifier, head)
+        tree = Tree(storage, self._signer.verifier, head, set())
         if self._anchor and (last := recall(self._anchor, self._signer.verifier)):
             had = f"the {last.size:,} that this collector last signed for, in {self._anchor}"
             if last.size > head.size:

@@ -49,16 +49,16 @@ class Bucket(Storage):
         return None
 
     def head(self, verifier: NoteVerifier) -> Checkpoint | None:
-        return self._head_after(next(newest_commits(self._objects, verifier), None), verifier)
+        return self._end(verifier)[0]
 
     def claim(self, signer: NoteSigner) -> BucketClaim:
         is_locked = self._objects.learn_lock()
         with contextlib.ExitStack() as undo:
             lease = Lease(self._objects)
             undo.callback(lease.release)
-            last = next(newest_commits(self._objects, signer.verifier), None)
-            head = self._head_after(last, signer.verifier)
-            if head is None and any(any(self._objects.history(folder)) for folder in ("commit/", "tile/")):
+            has_files = any(any(self._objects.history(folder)) for folder in ("commit/", "tile/"))
+            head, last = self._end(signer.verifier)
+            if has_files and head is None:
                 raise LogDamaged("it has files but no checkpoint signed by this key", CHECKPOINT)
             if last and head and head.note != last.note:
                 raise LogDamaged("its checkpoint is ahead of its commits, so the newest commits were removed")
@@ -67,10 +67,12 @@ class Bucket(Storage):
             undo.pop_all()
         return BucketClaim(self._objects, signer, lease, head, last.turn + 1 if last else 0)
 
-    def _head_after(self, last: Commit | None, verifier: NoteVerifier) -> Checkpoint | None:
-        # A plain copy of a folder has no commits.
+    def _end(self, verifier: NoteVerifier) -> tuple[Checkpoint | None, Commit | None]:
+        # Read in the reverse of the order of writing, so that an append under way never looks like damage.
+        note = self.read(CHECKPOINT, MAX_CHECKPOINT_BYTES)
+        last = next(newest_commits(self._objects, verifier), None)
         if last is None:
-            return super().head(verifier)
-        committed = open_checkpoint(last.note, verifier, last.path)
-        published = checkpoint_or_none(self.read(CHECKPOINT, MAX_CHECKPOINT_BYTES), verifier)
-        return published if published and published.size > committed.size else committed
+            # A plain copy of a folder has no commits.
+            return None if note is None else open_checkpoint(note, verifier), None
+        committed, published = open_checkpoint(last.note, verifier, last.path), checkpoint_or_none(note, verifier)
+        return published if published and published.size > committed.size else committed, last

@@ -1,0 +1,174 @@
+"""Fails or kills the writer at each file operation in turn."""
+
+import contextlib
+import errno
+import hashlib
+import io
+import itertools
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.logs import SignedLog, numbered, read_all
+from wake_collector.log.reader import LogReader
+from wake_collector.log.storage import open_storage
+from wake_collector.log.verify import verify_log
+from wake_collector.log.writer import LogWriter
+
+CHANGES = {"open", "write", "flush", "truncate", "fsync", "mkdir", "replace", "unlink", "rmdir", "flock"}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def fail():
+    raise OSError(errno.EIO, "injected")
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def interrupted(work, step, fault):
+    """Runs `work` in a child that meets `fault` before its file operation number `step`.
+
+    Says whether there was such an operation, and whether `work` returned.
+    """
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return {0: (False, True), 1: (True, True), 2: (True, False), -signal.SIGKILL: (True, False)}[status]
+    steps, status = itertools.count(), 3
+
+    def watch(_, event, function):
+        is_on_file = event == "c_call" and (
+            function.__module__ in ("posix", "_io", "fcntl") or isinstance(function.__self__, io.IOBase)
+        )
+        if is_on_file and function.__name__ in CHANGES and next(steps) == step:
+            fault()
+
+    try:
+        sys.setprofile(watch)
+        work()
+        status = int(next(steps) > step)
+    except OSError:
+        status = 2
+    finally:
+        os._exit(status)
+
+
+@pytest.mark.parametrize("fault", [fail, kill])
+def test_an_append_is_whole_or_absent_whenever_it_stops(tmp_path, fault):
+    log = SignedLog(tmp_path)
+    log.fill(254)
+    start = read_all(log.storage, log.signer.verifier)
+    # It fills a tile, begins the next and a new level, and has a payload file.
+    batch, files = zip(log.entry(payload=b"large" * 20_000), *(log.entry() for _ in range(4)), strict=True)
+    later = [log.entry()[0] for _ in range(7)]
+    outcomes = set()
+    for step in itertools.count():
+        storage, anchor = open_storage(tmp_path / "copy"), tmp_path / "anchor"
+        shutil.copytree(log.path, storage.root)
+
+        def append(storage=storage, anchor=anchor):
+            LogWriter(storage, log.signer, anchor).append(batch, files[:1])
+
+        met, acknowledged = interrupted(append, step, fault)
+        published = shutil.copy(storage.root / "checkpoint", tmp_path / "published")
+        assert read_all(storage, log.signer.verifier) in (start, [*start, *batch])
+
+        with LogWriter(storage, log.signer, anchor) as writer:
+            kept = list(batch) if writer.size > len(start) else []
+            assert kept or not acknowledged
+            # Other entries, and other widths, now pass over whatever the failed append left.
+            writer.append(later[:1])
+            writer.append(later[1:])
+        assert read_all(storage, log.signer.verifier) == start + kept + later
+        report = verify_log(storage, log.public, since=published)
+        assert (report.ok, report.valid) == (True, len(start + kept + later)), report.findings
+        outcomes.add((acknowledged, bool(kept)))
+        shutil.rmtree(storage.root)
+        anchor.unlink()
+        if not met:
+            break
+    assert step > 60
+    assert outcomes == {(False, False), (False, True), (True, True)}
+
+
+@pytest.mark.parametrize("fault", [fail, kill])
+def test_starting_a_log_can_stop_anywhere(tmp_path, signer, fault):
+    for step in itertools.count():
+        storage = open_storage(tmp_path / str(step))
+        met, _ = interrupted(lambda storage=storage: LogWriter(storage, signer), step, fault)
+        with LogWriter(storage, signer) as writer:
+            writer.append([b"first"])
+        assert read_all(storage, signer.verifier) == [b"first"]
+        if not met:
+            break
+    assert step > 10
+
+
+def test_clearing_up_after_a_failed_append_can_stop_anywhere(storage, signer, tmp_path):
+    with LogWriter(storage, signer) as writer:
+        writer.append(numbered(0, 10))
+        shutil.copytree(storage.root, tmp_path / "before")
+        writer.append([b"lost"] * 800)
+    # As if the writer had died just before it committed.
+    shutil.copytree(tmp_path / "before", storage.root, dirs_exist_ok=True)
+    for step in itertools.count():
+        copy = open_storage(shutil.copytree(storage.root, tmp_path / str(step)))
+        met, _ = interrupted(lambda copy=copy: LogWriter(copy, signer), step, kill)
+        LogWriter(copy, signer).close()
+        left = {str(path.relative_to(copy.root)) for path in copy.root.glob("tile/**/*") if path.is_file()}
+        assert left == {"tile/0/000.p/10", "tile/entries/000.p/10"}
+        if not met:
+            break
+    assert step > 20
+
+
+def test_a_power_cut_can_take_back_nothing_that_was_published(storage, signer, monkeypatch):
+    """Follows which contents and names are not yet synced, as a power cut could lose them."""
+    synced_files, unsynced_folders, order = set(), set(), []
+    fsync, replace, mkdir = os.fsync, os.replace, os.mkdir
+
+    def on_fsync(descriptor):
+        fsync(descriptor)
+        synced_files.add((os.fstat(descriptor).st_ino, os.fstat(descriptor).st_size))
+        unsynced_folders.discard(os.fstat(descriptor).st_ino)
+
+    def on_replace(source, target):
+        source, target = Path(source), Path(target)
+        assert (source.stat().st_ino, source.stat().st_size) in synced_files
+        if target.name in ("committed", "checkpoint"):
+            assert not unsynced_folders
+        replace(source, target)
+        unsynced_folders.add(target.parent.stat().st_ino)
+        order.append(target.relative_to(storage.root).parts[0])
+
+    def on_mkdir(path, mode):
+        mkdir(path, mode)
+        unsynced_folders.add(Path(path).parent.stat().st_ino)
+
+    with LogWriter(storage, signer) as writer, monkeypatch.context() as patch:
+        for name, spy in {"fsync": on_fsync, "replace": on_replace, "mkdir": on_mkdir}.items():
+            patch.setattr(os, name, spy)
+        for count in (1, 300, 300):
+            order.clear()
+            writer.append([b"entry"] * count, [b"%d" % writer.size])
+            assert [name for name, _ in itertools.groupby(order)] == ["payload", "tile", ".writer", "checkpoint"]
+            assert not unsynced_folders
+
+
+def test_a_writer_whose_append_failed_takes_no_more(storage, signer, monkeypatch):
+    with LogWriter(storage, signer) as writer:
+        with monkeypatch.context() as patch, contextlib.suppress(OSError):
+            patch.setattr(os, "fsync", lambda _: fail())
+            writer.append([b"lost"], [b"payload"])
+        with pytest.raises(Exception, match="open the log again"):
+            writer.append([b"next"])
+    with LogWriter(storage, signer) as writer:
+        writer.append([b"next"], [b"payload"])
+    assert read_all(storage, signer.verifier) == [b"next"]
+    assert LogReader(storage, signer.verifier).payload(hashlib.sha256(b"payload").hexdigest()) == b"payload"
