@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wake.memory_digests import digest, text_of
+from wake.memory.digests import digest, text_of
 
 VECTORS = json.loads((Path(__file__).parents[2] / "testdata/memory_digests.json").read_bytes())
 VALUES = st.recursive(

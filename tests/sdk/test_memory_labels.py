@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wake.memory_digests import digest
-from wake.memory_labels import MAX_ORIGIN_BYTES, MAX_ORIGINS, Label, bounded, read_held
-from wake.memory_rules import Entry, hides, locks
+from wake.memory.digests import digest
+from wake.memory.labels import MAX_ORIGIN_BYTES, MAX_ORIGINS, Label, bounded, read_held
+from wake.memory.rules import Entry, hides, locks
 from wake.rules import QuarantineRule
 
 ENTRY = Entry("langgraph", "facts/user-1/bank", "bank")

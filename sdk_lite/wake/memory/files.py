@@ -14,8 +14,8 @@ from typing import Any, Final
 
 import msgspec
 
-from wake.memory_labels import Held, read_held
-from wake.memory_rules import Entry
+from wake.memory.labels import Held, read_held
+from wake.memory.rules import Entry
 
 STORE: Final = "file"
 LABEL_SUFFIX: Final = ".wake.json"

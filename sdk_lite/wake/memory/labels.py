@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
-from wake.memory_digests import digest, text_of
+from wake.memory.digests import digest, text_of
 
 LABEL_FORMAT: Final = 1
 MAX_VERSIONS: Final = 16

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from wake.coverage import names_under
-from wake.memory_labels import Held, Label
+from wake.memory.labels import Held, Label
 from wake.rules import QuarantineRule
 
 

@@ -1,0 +1,116 @@
+"""Memory files, and the calls that put any other store behind the adapter."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from wake.memory.access import Access, Change, Gate
+from wake.memory.files import MemoryFile
+from wake.memory.labels import read_held
+from wake.memory.rules import Entry
+from wake.recorder import Recorder, recorder_of
+
+if TYPE_CHECKING:
+    from wake.adapter import Adapter
+    from wake.quarantine import Quarantine
+
+T = TypeVar("T")
+
+
+class Memory:
+    """Records memory with `source`, a Recorder or a framework's adapter. `quarantine` defaults to the source's own.
+
+    `gate(store, entry, content, origins)` is asked before each change, and refuses it unless it returns a true value.
+    """
+
+    def __init__(
+        self, source: Recorder | Adapter, *, gate: Gate | None = None, quarantine: Quarantine | None = None
+    ) -> None:
+        self.recorder = recorder_of(source)
+        self.quarantine = quarantine or source.quarantine
+        self.gate = gate
+        if self.quarantine:
+            self.quarantine.watch(self.recorder.agent)
+
+    def access(self, entry: Entry) -> Access:
+        """For Wake's wrappers of stores, which check several changes before they record any."""
+        return Access(self.recorder, self.quarantine, self.gate, entry)
+
+    def write(
+        self, store: str, entry: str, content: object, current: object = None, label: object = None
+    ) -> dict[str, Any] | None:
+        """Call before writing, with what the entry holds now and its label. Returns the label to keep with it."""
+        if content is None:
+            raise ValueError(f"there is no content to write to {store}/{entry}; to remove it, call delete")
+        held = read_held(current, label)
+        change = self.access(Entry(str(store), str(entry))).write(content, held)
+        change.event.record()
+        return change.label_over(held)
+
+    def delete(self, store: str, entry: str, current: object = None, label: object = None) -> None:
+        """Call before deleting, with what the entry holds now and its label."""
+        self.access(Entry(str(store), str(entry))).write(None, read_held(current, label)).event.record()
+
+    def read(self, store: str, entry: str, content: T, label: object = None) -> T:
+        """Call after reading. Returns the content, or raises MemoryQuarantined if it must not be used."""
+        if content is not None:
+            self.access(Entry(str(store), str(entry))).read(read_held(content, label))
+        return content
+
+    def rollback(
+        self, store: str, entry: str, current: object, label: object, target_event_id: str | None = None
+    ) -> tuple[Any, dict[str, Any] | None]:
+        """Returns the content and the label to write, to restore the newest earlier version or the one named."""
+        held = read_held(current, label)
+        change = self.access(Entry(str(store), str(entry))).rollback(target_event_id, held)
+        change.event.record()
+        return change.held.content, change.label_over(held)
+
+    def read_file(self, path: str | os.PathLike[str]) -> str:
+        file = MemoryFile(path)
+        held = file.read()
+        if held.content is None:
+            raise file.missing()
+        access = self.access(file.entry)
+        if isinstance(held.content, bytes) and not access.cause(held):
+            raise ValueError(f"{path} isn't UTF-8 text, so it can't be read as a memory file")
+        access.read(held)
+        return str(held.content)
+
+    def write_file(self, path: str | os.PathLike[str], text: str) -> dict[str, Any] | None:
+        """Returns the label, which is kept beside the file."""
+        if not isinstance(text, str):
+            raise TypeError(f"a memory file holds text, not {type(text).__name__}")
+        file = MemoryFile(path)
+        access = self.access(file.entry)
+        return _land(file, access, access.write(text, file.read()))
+
+    def delete_file(self, path: str | os.PathLike[str]) -> None:
+        """Removes the file, its label and its history."""
+        file = MemoryFile(path)
+        held = file.read()
+        if held.content is None:
+            raise file.missing()
+        access = self.access(file.entry)
+        _land(file, access, access.write(None, held))
+
+    def rollback_file(self, path: str | os.PathLike[str], target_event_id: str | None = None) -> dict[str, Any] | None:
+        """Restores the newest earlier version, or the one that the named write made. Returns the new label."""
+        file = MemoryFile(path)
+        access = self.access(file.entry)
+        return _land(file, access, access.rollback(target_event_id, file.read(), str))
+
+
+def _land(file: MemoryFile, access: Access, change: Change) -> dict[str, Any] | None:
+    # The gate ran with the file unlocked, as it may be slow or read memory itself. So another writer may have come.
+    with file.changing() as current:
+        access.check(change.held, current, change.parents)
+        if change.held.content is None:
+            file.remove()
+            change.event.record()
+            return None
+        label = change.label_over(current)
+        with file.replacing(change.held.content, label):
+            change.event.record()
+        return label

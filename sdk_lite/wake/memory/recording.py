@@ -1,0 +1,89 @@
+"""The memory adapter's events, and which earlier events they come from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
+
+from wake import events
+from wake.calls import Call
+from wake.content import MIN_OUTPUT_CHARACTERS, texts_in
+from wake.links import open_call
+from wake.memory.labels import Held, Label
+from wake.memory.rules import Entry
+from wake.runs import MAX_NAME_CHARACTERS, Run
+from wake.steps import Step
+
+MAX_EXCERPTS: Final = 16
+
+
+def makers(run: Run) -> tuple[Step, ...]:
+    """The tool call that is making a change, with what it has read so far. Outside one, what set the run off."""
+    call = open_call()
+    return (call.step,) if call else run.opening
+
+
+def sources(run: Run, content: object) -> list[Step]:
+    """A write's parents. Unlike `Run.carried` this raises when it fails, since a gate must not be told too little."""
+    texts, outputs = texts_in(content), run.trace.outputs
+    # One field of a record may be quoted from an output that holds none of the others.
+    fields = sorted((text for text in texts if len(text) >= MIN_OUTPUT_CHARACTERS), key=len)[-MAX_EXCERPTS:]
+    excerpts = [texts] if len(texts) == 1 else [texts, *([text] for text in fields)]
+    quoted = [step for excerpt in excerpts for step in outputs.around(excerpt, run.place)]
+    return [*makers(run), *outputs.within(texts, run.place), *quoted]
+
+
+def written(label: Label | None) -> tuple[Step, ...]:
+    """The write that a label names. Its origins become those of whatever follows, so a copy doesn't shed them."""
+    return (Step(label.event, frozenset(label.origins)),) if label else ()
+
+
+def record_read(run: Run, entry: Entry, held: Held) -> None:
+    attributes: dict[str, Any] = {events.MEMORY_LABELED: held.label is not None}
+    if held.sha256:
+        attributes[events.MEMORY_SHA256] = held.sha256
+    if held.label:
+        attributes[events.MEMORY_CHANGED] = held.write is None
+    if held.write:
+        attributes[events.MEMORY_ORIGINS] = held.write.origins
+    fields = {"content": held.text, "label": held.label}
+    read = _begin(run, events.MEMORY_READ, entry, fields, written(held.write), attributes)
+    read.origins = (_name(f"memory:{entry}"),)
+    read.record(held.content)
+
+
+def begin_write(run: Run, entry: Entry, held: Held, parents: Iterable[Step]) -> Call:
+    """The event for a change that leaves the entry holding `held`."""
+    if held.content is None:
+        return _begin(_aside(run), events.MEMORY_WRITE, entry, {}, parents, {events.MEMORY_DELETED: True})
+    attributes = {events.MEMORY_SHA256: held.sha256} if held.sha256 else {}
+    return _begin(_aside(run), events.MEMORY_WRITE, entry, {"content": held.text}, parents, attributes)
+
+
+def record_denial(
+    run: Run, entry: Entry, refused: str, halt_id: str, fields: Mapping[str, object], parents: Iterable[Step]
+) -> None:
+    attributes = {events.MEMORY_REFUSED: refused, events.HALT_ID: halt_id}
+    _begin(_aside(run), events.DENIED, entry, fields, parents, attributes).record()
+
+
+def _begin(
+    run: Run, kind: str, entry: Entry, fields: Mapping[str, object], parents: Iterable[Step], more: Mapping[str, Any]
+) -> Call:
+    store, name = _name(entry.store), _name(entry.name)
+    attributes = {events.CAPTURE: events.BY_MEMORY_ADAPTER, events.MEMORY_STORE: store, events.MEMORY_ENTRY: name}
+    fields = {"store": entry.store, "entry": entry.name, **fields}
+    return run.event(kind, f"{kind} {store}", fields, parents, attributes={**attributes, **more})
+
+
+def _aside(run: Run) -> Run:
+    """The run, for an event that gives the agent nothing, and so must not feed the step that reads a tool's result."""
+    aside = copy.copy(run)
+    aside.call = None
+    return aside
+
+
+def _name(text: str) -> str:
+    """A model chooses keys, and must not be able to choose one that keeps the event out of the log."""
+    return text[:MAX_NAME_CHARACTERS].encode(errors="backslashreplace").decode()
