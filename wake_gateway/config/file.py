@@ -1,5 +1,6 @@
 """Finds wake.toml and reads it whole."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -12,7 +13,10 @@ from wake_gateway.config.gateway import GatewaySettings, RouteSettings
 from wake_gateway.config.identity import Agent, IdentitySettings
 from wake_gateway.config.log import LogSettings
 from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
-from wake_gateway.config.values import Section
+from wake_gateway.config.values import Address, Section
+
+ROUTES_VARIABLE = "WAKE_UP_ROUTES"
+"""How `wake up` hands its gateway the routes that were given for one run."""
 
 _ROUTE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 
@@ -30,7 +34,22 @@ class Settings(Section, frozen=True):
     flow: FlowSettings = FlowSettings()
     state: StateSettings = StateSettings()
 
+    def listeners(self) -> dict[str, Address]:
+        """Every address that Wake listens on, by its key."""
+        tables = {"gateway": self.gateway, "collector": self.collector}
+        return {
+            f"{name}.{key}": value
+            for name, table in tables.items()
+            for key, value in msgspec.structs.asdict(table).items()
+            if isinstance(value, Address)
+        }
+
     def __post_init__(self) -> None:
+        taken: dict[Address, str] = {}
+        for key, address in self.listeners().items():
+            if taken.setdefault(address, key) != key:
+                raise ValueError(f"{taken[address]} and {key} are both {address}: give each a port of its own")
+        self.flow.check_routes(self.routes)
         for name in self.routes:
             if not _ROUTE_NAME.fullmatch(name):
                 raise ValueError(f"routes: {name!r} goes in a URL, so it may hold only letters, digits, - _ and .")
@@ -56,7 +75,10 @@ def load_config(given: str | Path | None = None, *, serving: bool = False) -> Co
     if not path.exists():
         raise ConfigError(f"there is no {path}. Run `wake init` to make one, or name another with --config")
     table = read_table(path)
-    routes = table.get("routes")
+    routes = table.setdefault("routes", {})
+    if serving and isinstance(routes, dict):
+        for name, given in json.loads(os.environ.get(ROUTES_VARIABLE, "{}")).items():
+            routes[name] = routes.get(name, {}) | given
     if not serving and isinstance(routes, dict):
         for route in routes.values():
             if isinstance(route, dict):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from wake_gateway.config.values import Address, Name, Section
+from wake_gateway.config.values import Address, Duration, Name, Section
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FRAMING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade"}
@@ -23,6 +23,7 @@ class GatewaySettings(Section, frozen=True):
     certificate: Path | None = None
     key: Path | None = None
     allow_hosts: tuple[str, ...] = ()
+    drain: Duration = Duration("10s")
 
     def __post_init__(self) -> None:
         if self.public_url is not None:
@@ -33,10 +34,14 @@ class GatewaySettings(Section, frozen=True):
             if not _HOST_PATTERN.fullmatch(host):
                 raise ValueError(f'allow_hosts: write {host!r} as "example.org", "*.example.org" or "example.org:8443"')
 
+    def speaks_tls(self, address: Address) -> bool:
+        """For the listeners that agents use."""
+        return address.speaks_tls(True if self.tls is None and self.certificate else self.tls)
+
     @property
     def url(self) -> str:
         """The address that agents use for routes."""
-        return (self.public_url or self.listen.url(self.tls)).rstrip("/")
+        return (self.public_url or self.listen.url(self.speaks_tls(self.listen))).rstrip("/")
 
 
 class RouteSettings(Section, frozen=True):

@@ -1,0 +1,91 @@
+"""Makes the events of one caller's calls on one route, and hands them to the spool."""
+
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Protocol
+
+from wake import events
+from wake.coverage import names_under
+from wake.events import Event
+from wake.linking import Link
+from wake_collector.record.redaction import redact_text, redact_value
+from wake_gateway.capture.payloads import Part, object_part, withheld
+from wake_gateway.identity.caller import Caller
+
+# An entry holds 65,535 bytes, and attributes that a caller chooses must never crowd its event out of the log.
+MAX_LABEL_BYTES = 1024
+MAX_UNDER_BYTES = 8 << 10
+
+
+class Sink(Protocol):
+    def begin(self, event: Event, /) -> None: ...
+
+    def put(self, event: Event, /) -> None: ...
+
+
+class Recorder:
+    __slots__ = ("_keeps_payloads", "_shared", "_sink")
+
+    def __init__(self, sink: Sink, caller: Caller, route: str, keeps_payloads: bool) -> None:
+        self._sink = sink
+        self._shared = _shared_attributes(caller, route)
+        self._keeps_payloads = keeps_payloads
+
+    def draft(self, kind: str, name: str, link: Link, attributes: Mapping[str, Any]) -> Event:
+        now = time.time_ns()
+        event_id, trace_id, span_id = (
+            events.new_event_id(),
+            link.trace_id or events.new_trace_id(),
+            events.new_span_id(),
+        )
+        merged = {events.EVENT_ID: event_id, events.KIND: kind, **self._shared, **attributes}
+        if link.parents:
+            merged[events.PARENTS] = [label(parent) for parent in link.parents]
+        return Event(name, trace_id, span_id, now, now, merged, None, link.span_id)
+
+    def begin(self, event: Event, parts: Mapping[str, Part]) -> None:
+        """Records a call that is about to go upstream, in case the gateway dies before its reply."""
+        self._sink.begin(_with_payload(event, self.said(object_part(parts, mark=True))))
+
+    def finish(self, event: Event, parts: Mapping[str, Part]) -> None:
+        self.put(event, self.said(object_part(parts, mark=True)))
+
+    def put(self, event: Event, payload: Part) -> None:
+        event.end_ns = time.time_ns()
+        self._sink.put(_with_payload(event, payload))
+
+    def said(self, part: Part) -> Part:
+        return part if self._keeps_payloads else withheld(part)
+
+
+def link_to(event: Event) -> Link:
+    return Link(event.trace_id, event.span_id, (event.attributes[events.EVENT_ID],))
+
+
+@lru_cache(maxsize=4096)
+def _short_label(text: str) -> str:
+    return redact_text(text).encode()[:MAX_LABEL_BYTES].decode(errors="ignore")
+
+
+def label(text: str) -> str:
+    """A name, URI or id from a caller or an upstream, made fit for an attribute."""
+    return (_short_label if len(text) <= MAX_LABEL_BYTES else _short_label.__wrapped__)(text)
+
+
+def _with_payload(event: Event, payload: Part) -> Event:
+    event.payload = payload.json
+    if payload.kinds:
+        event.attributes[events.PAYLOAD_REDACTED] = list(payload.kinds)
+    return event
+
+
+@lru_cache(maxsize=1 << 15)
+def _shared_attributes(caller: Caller, route: str) -> Mapping[str, Any]:
+    shared = {events.CAPTURE: events.BY_PROXY, events.AGENT: caller.name, events.ROUTE: route, **caller.attributes}
+    if not caller.under <= set(names_under(caller.name)):
+        under = caller.under
+        if sum(map(len, under)) > MAX_UNDER_BYTES:
+            under = under.difference(*(names_under(name)[1:] for name in under))
+        shared[events.UNDER] = sorted(under)
+    return {key: redact_value(value) for key, value in shared.items()}

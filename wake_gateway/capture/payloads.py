@@ -1,0 +1,94 @@
+"""What was said, as the JSON that the log keeps: redacted, and cut to size."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+import msgspec
+from msgspec import Raw
+
+from wake_collector.record.redaction import LOOKAHEAD_BYTES, redact
+from wake_gateway.protocols import jsontext
+
+MAX_PART_BYTES = 1 << 20
+# Enough past the cut for redaction to see a credential that lies across it, and to see that the text goes on.
+KEPT_BYTES = MAX_PART_BYTES + LOOKAHEAD_BYTES + 1
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Part(msgspec.Struct, frozen=True, gc=False):
+    """One JSON value of a payload, already redacted."""
+
+    json: bytes
+    kinds: tuple[str, ...] = ()
+    is_cut: bool = False
+
+
+NULL = Part(b"null")
+
+
+def json_part(text: bytes | Raw | None) -> Part:
+    """Past the limit, the part becomes a string that holds the start of `text`."""
+    if not text:
+        return NULL
+    if len(text) <= MAX_PART_BYTES:
+        whole = bytes(text)
+        redacted = redact(whole if whole.isascii() else whole.decode(errors="replace").encode())
+        return Part(redacted.text, redacted.kinds)
+    redacted = redact(bytes(memoryview(text)[:KEPT_BYTES]), MAX_PART_BYTES)
+    return Part(_encode(redacted.text.decode(errors="replace")), redacted.kinds, is_cut=True)
+
+
+def body_part(body: bytes) -> Part:
+    """A body that may or may not be JSON."""
+    return json_part(jsontext.as_json(body) if 0 < len(body) <= MAX_PART_BYTES else body)
+
+
+def value_part(value: object) -> Part:
+    return json_part(_encode(value))
+
+
+def marked_cut(part: Part) -> Part:
+    return Part(part.json, part.kinds, is_cut=True)
+
+
+def object_part(parts: Mapping[str, Part], *, mark: bool = False) -> Part:
+    """The keys are Wake's own, and need no escaping. `mark` adds "truncated" when any part was cut."""
+    pieces, kinds, is_cut = [], set[str](), False
+    for key, part in parts.items():
+        pieces += (b',"%b":' % key.encode(), part.json)
+        kinds.update(part.kinds)
+        is_cut |= part.is_cut
+    pieces.append(b',"truncated":true}' if mark and is_cut else b"}")
+    pieces[0] = b"{" + pieces[0].removeprefix(b",")
+    return Part(b"".join(pieces), tuple(sorted(kinds)) if kinds else (), is_cut)
+
+
+def withheld(part: Part) -> Part:
+    digest = {"withheld": True, "sha256": sha256(part.json).hexdigest(), "bytes": len(part.json)}
+    return Part(_encode(digest), part.kinds)
+
+
+def context_part(body: bytes, members: jsontext.Members) -> Part:
+    """A model's request. Past the limit it keeps its newest messages, which are the ones that made it act."""
+    if len(body) <= MAX_PART_BYTES:
+        return body_part(body)
+    key = "messages" if "messages" in members else "input"
+    if key not in members or jsontext.opener(members[key]) != b"[":
+        return json_part(body)
+    kept: dict[str, object] = {}
+    room = MAX_PART_BYTES // 4
+    for name, value in sorted(members.items(), key=lambda member: len(member[1])):
+        if name != key and (room := room - len(name.encode()) - len(value) - 4) >= 0:
+            kept[name] = value
+    messages = jsontext.items(members[key], "its messages")
+    room = MAX_PART_BYTES - len(_encode(kept)) - 64
+    first = len(messages)
+    while first and (room := room - len(messages[first - 1]) - 1) >= 0:
+        first -= 1
+    if first == len(messages) > 0:
+        # Not even the newest fits, so it is kept as a string that holds its start.
+        rest, newest = value_part(kept | {"dropped_messages": first - 1}), json_part(messages[-1])
+        joined = b'%b,"%b":[%b]}' % (rest.json[:-1], key.encode(), newest.json)
+        return Part(joined, tuple(sorted({*rest.kinds, *newest.kinds})), is_cut=True)
+    return marked_cut(value_part(kept | {key: messages[first:], "dropped_messages": first}))

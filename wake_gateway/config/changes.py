@@ -1,0 +1,36 @@
+"""What an edit to wake.toml changes, and whether a running gateway can take it."""
+
+from typing import Any
+
+import msgspec
+
+from wake_gateway.config.file import Config
+from wake_gateway.config.toml import ConfigError
+
+_RELOADED = frozenset(("gateway.public_url", "gateway.allow_hosts", "gateway.drain"))
+_FIXED_TABLES = ("gateway", "collector", "spool", "log", "state")
+
+
+def describe_changes(old: Config, new: Config) -> list[str]:
+    """The keys that differ, and none of their values: a route's may be secret."""
+    before, after = _by_key(old), _by_key(new)
+    return sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+
+
+def require_reloadable(old: Config, new: Config) -> None:
+    fixed = [key for key in describe_changes(old, new) if key.startswith(_FIXED_TABLES) and key not in _RELOADED]
+    if fixed:
+        raise ConfigError(f"{new.path}: a change to {', '.join(fixed)} needs a restart, so nothing was reloaded")
+
+
+def describe_flow(config: Config) -> Any:
+    return msgspec.to_builtins(config.flow, enc_hook=str)
+
+
+def _by_key(config: Config) -> dict[str, Any]:
+    tables = {name: table for name, table in msgspec.structs.asdict(config).items() if name != "path"}
+    return {
+        f"{name}.{key}": value
+        for name, table in tables.items()
+        for key, value in (table if isinstance(table, dict) else msgspec.structs.asdict(table)).items()
+    }

@@ -1,0 +1,51 @@
+"""Checks on a request's HTTP, which hold whatever its protocol."""
+
+import re
+
+from wake_gateway.protocols.codings import CodingError, decoder_for
+from wake_gateway.protocols.http import MAX_BODY_BYTES, Head, Unreadable, size_in_words
+
+_METHODS = frozenset(("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"))
+_TARGET = re.compile(r"[!\"$-~]+")
+_HOST = re.compile(rb"(?:[A-Za-z0-9._-]{1,253}|\[[0-9a-fA-F:.]{2,45}\])(?::[0-9]{1,5})?")
+_CHARSET = re.compile(rb"""charset\W*?=[\s"']*([^;,\s"']*)""", re.IGNORECASE)
+
+
+def check_head(head: Head) -> None:
+    headers = head.headers
+    if head.method not in _METHODS:
+        raise Unreadable("Wake doesn't carry its HTTP method", 405)
+    if not is_plain_target(head.target):
+        raise Unreadable("its URL must start with / and hold only printable ASCII, with no #")
+    if b"upgrade" in headers:
+        raise Unreadable("it asks for an upgrade, and Wake can read only HTTP/1.1")
+    if not _HOST.fullmatch(headers.get(b"host", b"")):
+        raise Unreadable("it needs one valid Host header")
+
+
+def is_plain_target(target: str) -> bool:
+    return target.startswith("/") and bool(_TARGET.fullmatch(target))
+
+
+def decoded_body(head: Head, body: bytes) -> bytes:
+    """The upstream gets this too: compressed bytes could mean something else to a server that ignores the coding."""
+    if body and (coding := head.headers.get(b"content-encoding")):
+        try:
+            decode = decoder_for(coding)
+            body = body if decode is None else decode(body, MAX_BODY_BYTES)
+        except CodingError as error:
+            raise Unreadable(str(error), 415) from None
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large()
+    return body
+
+
+def require_utf8_label(head: Head) -> None:
+    """A server that honoured another charset would read other text from the same bytes."""
+    content_type = head.headers.get(b"content-type", b"")
+    if b";" in content_type and any(name.lower() not in (b"utf-8", b"utf8") for name in _CHARSET.findall(content_type)):
+        raise Unreadable("its Content-Type names a charset other than UTF-8", 415)
+
+
+def too_large() -> Unreadable:
+    return Unreadable(f"its body is larger than {size_in_words(MAX_BODY_BYTES)}", 413)

@@ -1,0 +1,131 @@
+"""Where each route leads, and which route a request is for."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+import msgspec
+
+from wake_gateway.config.gateway import RouteSettings
+from wake_gateway.protocols.http import HOP_HEADERS, Fields
+from wake_gateway.protocols.paths import beneath, normal_path
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+# Some servers let these override the method or the path that Wake checked.
+_OVERRIDES = b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url".split()
+_NEVER_FORWARDED = HOP_HEADERS | {b"host", b"expect", b"content-encoding", *_OVERRIDES}
+
+
+class Site(msgspec.Struct, frozen=True):
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> "Site":
+        """Raises ValueError for a malformed URL."""
+        parts = urlsplit(url)
+        return cls(parts.scheme, (parts.hostname or "").rstrip("."), parts.port or DEFAULT_PORTS.get(parts.scheme, 0))
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == DEFAULT_PORTS.get(self.scheme) else f"{host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+class Route(msgspec.Struct, frozen=True, eq=False, kw_only=True):
+    """A configured route or, without `settings`, a host that the forward proxy may reach."""
+
+    name: str
+    kind: str
+    site: Site
+    address: str
+    """What to connect to: the site's host, or the address of it that was judged."""
+    prefix: str = ""
+    path: str = ""
+    query: str = ""
+    receiver: str | None = None
+    fields: Fields
+    dropped: frozenset[bytes] = _NEVER_FORWARDED
+    settings: RouteSettings | None = None
+
+    @property
+    def title(self) -> str:
+        return self.site.host if self.settings is None else self.name
+
+    def target(self, rest: str, query: str) -> str:
+        path = self.path.rstrip("/") + rest if rest else self.path
+        query = f"{self.query}&{query}" if self.query and query else self.query or query
+        return f"{path}?{query}" if query else path
+
+
+class Outgoing(msgspec.Struct, frozen=True):
+    """A request that may go upstream. Its framing is the adapter's to add."""
+
+    route: Route
+    method: str
+    target: str
+    fields: Fields
+    body: bytes
+
+
+class Routes:
+    def __init__(self, configured: Mapping[str, RouteSettings]) -> None:
+        routes = [_configured_route(name, settings) for name, settings in configured.items()]
+        self.by_prefix = {route.prefix: route for route in routes}
+        self._by_site: dict[Site, list[Route]] = {}
+        for route in sorted(routes, key=lambda route: -len(route.path.rstrip("/"))):
+            self._by_site.setdefault(route.site, []).append(route)
+
+    def named_in(self, path: str) -> tuple[Route, str] | None:
+        """The route of a path on the route listener, and the rest of the path as it was spelt."""
+        end = path.find("/", path.find("/", 1) + 1)
+        prefix, rest = (path, "") if end <= 0 else (path[:end], path[end:])
+        route = self.by_prefix.get(prefix)
+        return None if route is None else (route, rest)
+
+    def at(self, site: Site) -> list[Route]:
+        """The routes whose upstream is there, longest path first."""
+        return self._by_site.get(site, [])
+
+    def holding(self, site: Site, path: str) -> list[tuple[Route, str]]:
+        """The closest routes whose upstream holds a path, each with the rest of it. Several may share one upstream."""
+        folded = normal_path(path).casefold()
+        found = [route for route in self.at(site) if beneath(normal_path(route.path).casefold(), folded) is not None]
+        closest = [route for route in found if route.path.rstrip("/") == found[0].path.rstrip("/")]
+        # A path that reaches a route only under another spelling is not given to a laxer route above it.
+        return [(route, rest) for route in closest if (rest := beneath(route.path, path)) is not None]
+
+    def resembles(self, site: Site, path: str) -> bool:
+        """Whether a server that is lax about spelling could take the path for one of a route's."""
+        folded = normal_path(path).casefold()
+        return any(folded.startswith(normal_path(route.path).casefold().rstrip("/")) for route in self.at(site))
+
+    def names_port(self, host: str, port: int) -> bool:
+        return any(Site(scheme, host, port) in self._by_site for scheme in DEFAULT_PORTS)
+
+
+def host_route(site: Site, address: str) -> Route:
+    fields = [(b"host", site.authority.encode())]
+    return Route(name=f"http:{site.host}", kind="http", site=site, address=address, fields=fields)
+
+
+def _configured_route(name: str, settings: RouteSettings) -> Route:
+    site, parts = Site.of(settings.upstream), urlsplit(settings.upstream)
+    added = [(header.lower().encode(), value.strip().encode()) for header, value in settings.headers.items()]
+    return Route(
+        name=name,
+        kind=settings.kind,
+        site=site,
+        address=site.host,
+        prefix=f"/{settings.kind}/{name}",
+        path=parts.path or "/",
+        query=parts.query,
+        receiver=(settings.agent or name) if settings.kind == "a2a" else None,
+        fields=[(b"host", site.authority.encode()), *added],
+        dropped=_NEVER_FORWARDED | {header for header, _ in added},
+        settings=settings,
+    )

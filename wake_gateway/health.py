@@ -1,0 +1,70 @@
+"""Asks the gateway and the collector how they are."""
+
+import ssl
+
+import httpx
+import msgspec
+
+from wake_collector.errors import WakeError
+from wake_gateway.brake.client import Control
+from wake_gateway.config.file import Config
+
+COLLECTOR_SECONDS = 5
+
+
+class SpoolHealth(msgspec.Struct, frozen=True):
+    waiting: int
+    bytes: int
+    lost: int
+    collector_error: str | None
+
+
+class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
+    healthy: bool = False
+    problems: list[str]
+    url: str | None = None
+    version: str | None = None
+    pid: int | None = None
+    started: float | None = None
+    adapter: str | None = None
+    routes: list[str] = []
+    open_exchanges: int = 0
+    halts: int = 0
+    spool: SpoolHealth | None = None
+
+
+class CollectorHealth(msgspec.Struct, frozen=True):
+    healthy: bool
+    url: str
+    problems: list[str]
+
+
+def gateway_health(control: Control) -> GatewayHealth:
+    try:
+        health = control.ask(GatewayHealth, "status")
+    except WakeError as error:
+        return GatewayHealth(problems=[str(error)])
+    problems = list(health.problems)
+    if health.spool and health.spool.collector_error:
+        problems.append(f"its events wait in the spool: {health.spool.collector_error}")
+    if health.spool and health.spool.lost:
+        problems.append(f"it has lost {health.spool.lost:,} events since it started; the log shows the gaps")
+    return msgspec.structs.replace(health, healthy=not problems, problems=problems)
+
+
+def collector_health(config: Config) -> CollectorHealth:
+    """Of several collectors, the one that holds the log."""
+    # This asks a question and sends no secret. The gateway's own check of the certificate shows in its health.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    problems = []
+    for url in config.collector.endpoints:
+        try:
+            reply = httpx.get(f"{url}/healthz", verify=tls, trust_env=False, timeout=COLLECTOR_SECONDS)
+        except httpx.HTTPError as error:
+            problems.append(f"nothing answers at {url} ({error}). Start it with `wake up` or `wake collector`")
+            continue
+        if reply.status_code == 200:
+            return CollectorHealth(True, url, [])
+        problems.append(f"{url} answers {reply.status_code}: {reply.text.strip()[:300]}")
+    return CollectorHealth(False, config.collector.endpoint, problems)

@@ -1,0 +1,36 @@
+"""Makes `.wake/` and a first wake.toml."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+
+import msgspec
+
+from wake_collector import keys
+from wake_collector.log.durable import create_once
+from wake_gateway.brake import state
+from wake_gateway.config.file import Config
+from wake_gateway.identity import authority
+from wake_gateway.proxy import authority as proxy_authority
+
+
+def create_config(path: Path, routes: Mapping[str, Mapping[str, str]]) -> bool:
+    """False if there already is one."""
+    text = files("wake_gateway.config").joinpath("template.toml").read_text(encoding="utf-8")
+    for name, route in routes.items():
+        lines = (f"{key} = {msgspec.json.encode(value).decode()}\n" for key, value in route.items())
+        text += "\n[routes.{}]\n{}".format(f'"{name}"' if "." in name else name, "".join(lines))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return not path.exists() and create_once(path, text.encode(), 0o644)
+
+
+def create_home(config: Config) -> None:
+    """Makes only what was never there."""
+    home = config.home
+    # Others may pass through to log/ and public/. Every other folder in it is private.
+    home.mkdir(mode=0o755, exist_ok=True)
+    create_once(home / ".gitignore", b"*\n", 0o644)
+    authority.create(home)
+    keys.create(home)
+    proxy_authority.create(home)
+    state.create(config)

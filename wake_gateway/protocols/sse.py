@@ -1,0 +1,80 @@
+"""Server-sent events, split whole from a stream whose chunks may end at any byte."""
+
+import codecs
+
+import msgspec
+
+from wake_gateway.protocols.http import MAX_BODY_BYTES, Refused, size_in_words
+
+_BLANK_LINES = (b"\n", b"\r\n", b"\r")
+
+
+class SseEvent(msgspec.Struct, frozen=True):
+    """`raw` is the bytes as they came, and `data` is empty for a comment."""
+
+    raw: bytes
+    name: bytes = b""
+    data: bytes = b""
+    id: bytes | None = None
+
+
+def frame(data: bytes, name: bytes = b"") -> bytes:
+    """An event of our own. `data` is one line."""
+    return b"event: %b\ndata: %b\n\n" % (name, data) if name else b"data: %b\n\n" % data
+
+
+class SseSplitter:
+    """Every byte that is fed comes back once, in order, in the `raw` of some event."""
+
+    def __init__(self) -> None:
+        self._raw = bytearray()
+        self._line_is_open = False
+        self._ended_in_return = False
+        self._is_first = True
+
+    def feed(self, chunk: bytes) -> list[SseEvent]:
+        events = []
+        if self._ended_in_return and chunk.startswith(b"\n"):
+            # The second half of a line end. An event that the first half completed has already gone.
+            if self._raw:
+                self._raw += b"\n"
+            else:
+                events.append(SseEvent(b"\n"))
+            self._ended_in_return = False
+            chunk = chunk[1:]
+        if not chunk:
+            return events
+        self._ended_in_return = chunk.endswith(b"\r")
+        lines = chunk.splitlines(keepends=True)
+        start = 0
+        for end, line in enumerate(lines, 1):
+            if line in _BLANK_LINES and not (end == 1 and self._line_is_open):
+                events.append(self._complete(b"".join(lines[start:end])))
+                start = end
+        self._line_is_open = not chunk.endswith((b"\n", b"\r"))
+        if start < len(lines):
+            self._raw += b"".join(lines[start:])
+            if len(self._raw) > MAX_BODY_BYTES:
+                raise Refused(502, f"Wake ended this stream: one event is past {size_in_words(MAX_BODY_BYTES)}.")
+        return events
+
+    def rest(self) -> list[SseEvent]:
+        """An unfinished last event, which some clients act on."""
+        return [self._complete(b"")] if self._raw else []
+
+    def _complete(self, raw: bytes) -> SseEvent:
+        if self._raw:
+            raw = b"".join((self._raw, raw))
+            self._raw = bytearray()
+        text = raw.removeprefix(codecs.BOM_UTF8) if self._is_first else raw
+        self._is_first = False
+        name, event_id, data = b"", None, []
+        for line in text.splitlines():
+            field, _, value = line.partition(b":")
+            if field == b"data":
+                data.append(value.removeprefix(b" "))
+            elif field == b"event":
+                name = value.removeprefix(b" ")
+            elif field == b"id":
+                event_id = value.removeprefix(b" ")
+        return SseEvent(raw, name, b"\n".join(data), event_id)

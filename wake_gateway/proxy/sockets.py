@@ -1,0 +1,54 @@
+"""Bytes that are written but have not left. A halt must stop those too."""
+
+import asyncio
+import fcntl
+import os
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+POLL_SECONDS = 0.05
+
+_SIOCOUTQNSD = 0x894B
+_NONE = bytes(4)
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+def has_unsent(transport: asyncio.WriteTransport) -> bool:
+    """Linux tells what its own buffer holds. Elsewhere, only ours is known."""
+    try:
+        if transport.get_write_buffer_size():
+            return True
+        if sys.platform != "linux":
+            return False
+        return fcntl.ioctl(transport.get_extra_info("socket"), _SIOCOUTQNSD, _NONE) != _NONE
+    except (OSError, ValueError, TypeError, AttributeError):
+        # It is closed already, which each kind of transport shows in its own way.
+        return False
+
+
+def drop(transport: asyncio.WriteTransport) -> None:
+    """Closes at once. The kernel would go on sending what it holds after a plain close."""
+    if has_unsent(transport):
+        with suppress(OSError):
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    transport.abort()
+
+
+def when_sent(transport: asyncio.WriteTransport, then: Callable[[], None]) -> None:
+    if has_unsent(transport):
+        asyncio.get_running_loop().call_later(POLL_SECONDS, when_sent, transport, then)
+    else:
+        then()
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "it didn't answer in time"
+    if words := getattr(error, "verify_message", None):
+        return f"its certificate was refused ({words})"
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and (error.errno or 0) > 0:
+        return os.strerror(error.errno or 0).lower()
+    return getattr(error, "strerror", None) or str(error) or "it closed the connection"

@@ -1,0 +1,1 @@
+"""The adapter on mitmproxy's own flows and hooks: for the forward proxy, and for routes beside other addons."""
