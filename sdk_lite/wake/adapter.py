@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from wake import events
 from wake.calls import Call
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from wake.quarantine import Quarantine
     from wake.recorder import Recorder
 
-A = TypeVar("A", bound="Adapter")
-P = ParamSpec("P")
+Hook = TypeVar("Hook", bound=Callable[..., None])
 
 
 class Adapter:
@@ -69,14 +68,14 @@ class Adapter:
             run.end()
 
 
-def shielded(hook: Callable[Concatenate[A, P], None]) -> Callable[Concatenate[A, P], None]:
+def shielded(hook: Hook) -> Hook:
     """For an adapter's methods that only record: a fault in one is counted, and never reaches the agent."""
 
     @functools.wraps(hook)
-    def shield(self: A, /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def shield(self: Adapter, /, *args: object, **kwargs: object) -> None:
         try:
             hook(self, *args, **kwargs)
         except Exception as error:
             self.recorder.count_failure(error)
 
-    return shield
+    return cast("Hook", shield)

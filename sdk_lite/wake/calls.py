@@ -22,12 +22,13 @@ class Call:
     """An event that has its id and parents, and is recorded when it ends.
 
     As a context manager it is the current event, and ends with `output`, or with the error that left the block.
-    `attributes`, `fields` (of the payload) and `origins` can be changed until then.
+    `attributes`, `fields` (of the payload) `origins` and the times can be changed until then.
     """
 
     __slots__ = (
         "_outer",
         "attributes",
+        "end_ns",
         "ended",
         "fields",
         "name",
@@ -60,6 +61,7 @@ class Call:
         self.ended = False
         self.order = next_order()
         self.start_ns = time_ns()
+        self.end_ns = 0
 
     @property
     def id(self) -> str:
@@ -112,9 +114,9 @@ class Call:
                 attributes[events.ORIGINS] = self.origins
                 if not step.upstream.issuperset(self.origins):
                     step.upstream = step.upstream.union(self.origins)
-            payload = to_payload(self.fields)
+            payload, end_ns = to_payload(self.fields), self.end_ns or time_ns()
             run.recorder.put(
-                Event(self.name, run.trace.id, self.span_id, self.start_ns, time_ns(), attributes, payload, run.span_id)
+                Event(self.name, run.trace.id, self.span_id, self.start_ns, end_ns, attributes, payload, run.span_id)
             )
             run.ended_step(step, attributes[events.KIND])
             if text is not None:

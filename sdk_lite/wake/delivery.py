@@ -18,7 +18,6 @@ MAX_BATCH_BYTES: Final = (8 << 20) - 1024
 MAX_BATCH_EVENTS: Final = 512
 LINGER_SECONDS: Final = 0.1
 IDLE_SECONDS: Final = 5.0
-EXIT_SECONDS: Final = 5.0
 # What an event holds besides its payload, near enough.
 EVENT_BYTES: Final = 512
 
@@ -56,16 +55,19 @@ class Delivery:
         self._sending = self._overflow = 0
         self._sent = self._dropped = self._failed = self._lost_at_flush = 0
         self._last_error: str | None = None
-        self._dropping = False
+        self._dropping = self._exited = False
 
     def forked(self) -> None:
         """What is queued is the parent's to send."""
         self._reset()
         self._upload.forked()
 
-    def exiting(self) -> None:
-        self.flush(EXIT_SECONDS)
-        if left := self.health().queued:
+    def exiting(self, seconds: float) -> None:
+        self._exited = False
+        self.flush(seconds)
+        left = self.health().queued
+        self._exited = not left
+        if left:
             log.warning("Wake is exiting with %d events that the collector has not confirmed", left)
 
     def put(self, event: Event) -> None:
@@ -83,6 +85,9 @@ class Delivery:
                 self._dropped += 1
                 self._last_error = "the queue is full"
             self._rouse()
+        if self._exited:
+            # One of the app's exit handlers runs after Wake's, and no flush is left to come.
+            self.exiting(process.EXIT_SECONDS)
 
     def count_failure(self, error: BaseException) -> None:
         with self._lock:
@@ -101,6 +106,8 @@ class Delivery:
             target = self._flush_to = self._taken
             if self._settled < target:
                 self._rouse()
+            while self._thread is None and self._settled < target:
+                self._deliver()
             done = self._changed.wait_for(lambda: self._settled >= target, timeout)
             lost, self._lost_at_flush = self._lost_at_flush, self._dropped + self._failed
             return done and lost == self._lost_at_flush
@@ -113,27 +120,30 @@ class Delivery:
             try:
                 self._thread.start()
             except RuntimeError as error:
-                # No thread can start at exit, or past the system's limit. The events wait, and exiting() owns up.
+                # No thread can start at exit, or past the system's limit. A flush then does the sending itself.
                 self._thread, self._last_error = None, f"the sending thread can't start: {error}"
 
     def _run(self) -> None:
         while self._await_work():
-            spans, count = self._take()
-            for outcome in self._upload.send(spans, self._pause):
-                with self._lock:
-                    self._sending -= outcome.sent + outcome.dropped
-                    self._sent += outcome.sent
-                    self._dropped += outcome.dropped
-                    self._last_error = outcome.reason or self._last_error
-                if outcome.dropped:
-                    self._report(outcome.dropped, outcome.reason)
-                elif outcome.sent and self._dropping and not self._overflow:
-                    self._dropping = False
-                    log.warning("Wake's collector takes events again; %d were dropped in all", self._dropped)
-            self._report_overflow()
+            self._deliver()
+
+    def _deliver(self) -> None:
+        spans, count = self._take()
+        for outcome in self._upload.send(spans, self._pause):
             with self._lock:
-                self._settled += count
-                self._changed.notify_all()
+                self._sending -= outcome.sent + outcome.dropped
+                self._sent += outcome.sent
+                self._dropped += outcome.dropped
+                self._last_error = outcome.reason or self._last_error
+            if outcome.dropped:
+                self._report(outcome.dropped, outcome.reason)
+            elif outcome.sent and self._dropping and not self._overflow:
+                self._dropping = False
+                log.warning("Wake's collector takes events again; %d were dropped in all", self._dropped)
+        self._report_overflow()
+        with self._lock:
+            self._settled += count
+            self._changed.notify_all()
 
     def _await_work(self) -> bool:
         """False once the thread has been idle for long, so that a recorder that is let go leaves none behind."""

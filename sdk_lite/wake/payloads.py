@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import reprlib
@@ -46,10 +47,10 @@ def to_json(value: object) -> bytes:
 
 def _describe(value: object) -> str:
     """Python's own rendering, which copes with cycles and any key, else one that also stops at a depth."""
-    try:
-        return repr(value)
-    except Exception:
-        return reprlib.repr(value)
+    for render in (repr, reprlib.repr):
+        with contextlib.suppress(Exception):
+            return render(value)
+    return f"<{type(value).__name__}>"
 
 
 def to_payload(fields: Mapping[str, object]) -> bytes:

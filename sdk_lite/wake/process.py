@@ -6,15 +6,19 @@ import atexit
 import os
 import sys
 import threading
+import time
 import weakref
-from typing import Protocol
+from typing import Final, Protocol
+
+EXIT_SECONDS: Final = 5.0
 
 
 class Resident(Protocol):
     def forked(self) -> None:
         """Runs in a new child, which has the parent's memory and none of its threads."""
 
-    def exiting(self) -> None: ...
+    def exiting(self, seconds: float) -> None:
+        """`seconds` is what is left of the time that all the residents may hold up the exit."""
 
 
 _residents: weakref.WeakSet[Resident] = weakref.WeakSet()
@@ -43,8 +47,9 @@ def _forked() -> None:
 
 
 def _exiting() -> None:
+    deadline = time.monotonic() + EXIT_SECONDS
     for resident in list(_residents):
-        resident.exiting()
+        resident.exiting(max(0, deadline - time.monotonic()))
 
 
 atexit.register(_exiting)

@@ -102,7 +102,8 @@ class Quarantine:
             self._farewell.get(_query([*self._identity(self._names), ("leaving", "1")]), FIRST_FETCH_SECONDS)
         self._farewell.close()
 
-    exiting = close
+    def exiting(self, seconds: float) -> None:
+        self.close()
 
     def __enter__(self) -> Quarantine:
         return self

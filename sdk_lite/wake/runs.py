@@ -13,7 +13,7 @@ from wake.events import Event, new_span_id
 from wake.linking import Link
 from wake.payloads import snapshot
 from wake.scope import Received, Trace, next_order
-from wake.steps import MAX_PARENTS, Place, Step
+from wake.steps import MAX_PARENTS, Place, Step, descend
 
 if TYPE_CHECKING:
     from wake.contexts import Context
@@ -56,15 +56,13 @@ class Run:
         self.opening: tuple[Step, ...] = ()
         self._unread: list[Step] = []
         self.trace: Trace
-        self.place: Place
+        self.place: Place = ((self.agent, self.span_id),)
         if starter := self.starter:
             self._start_under(starter, agent, instance_id)
         elif isinstance(within, Received):
             self.trace, self.opening, self._parent_span_id = within.trace, within.parents, within.span_id
-            self.place = ((self.agent, within.id),)
         else:
             self.trace, self._parent_span_id = Trace(), ""
-            self.place = ((self.agent, self.span_id),)
         # In any other run, a message in the user's role was written by an agent.
         self.hears_user = self.starter is None and not self.opening
         self.attributes: dict[str, Any] = {events.AGENT: self.agent, events.CAPTURE: events.BY_SDK}
@@ -93,15 +91,17 @@ class Run:
         return stop.refusal(quarantine, self.names()) if quarantine else None
 
     def link(self) -> Link:
-        """Outside a call, the trace goes on but no event is the parent."""
-        return Link(self.trace.id, self.span_id)
+        """For a message that the run sends outside any call: it follows the run's last step."""
+        parents, _ = descend([self.last] if self.last else self.opening)
+        return Link(self.trace.id, self.span_id, parents)
 
     def remember(self, key: Hashable, step: Step) -> None:
         """Notes the step behind one of the framework's ids."""
         self.recorder.known.remember(self.place, key, step)
 
-    def recall(self, key: Hashable) -> Step | None:
-        return self.recorder.known.recall(self.place, key)
+    def recall(self, key: Hashable, *, anywhere: bool = True) -> Step | None:
+        """Without `anywhere`, only what this run or one that started it remembered."""
+        return self.recorder.known.recall(self.place, key, anywhere)
 
     def carried(self, value: object, *, excerpt: bool = False) -> list[Step]:
         """The earlier steps whose output is in `value`; with `excerpt`, also the one whose output it is taken from."""

@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from wake.content import Outputs
 from wake.events import new_span_id, new_trace_id
 from wake.linking import Link
-from wake.steps import Step
+from wake.steps import Step, descend
 
 if TYPE_CHECKING:
     from wake.calls import Call
     from wake.runs import Run
+
+S = TypeVar("S", bound="Run | Call | Received")
+T = TypeVar("T", bound="Run | Call | Received")
 
 next_order = itertools.count().__next__
 
@@ -35,14 +38,12 @@ class Received:
         self.order = next_order()
         self.trace = Trace(link.trace_id)
         self.span_id = link.span_id
-        self.id = new_span_id()
         self.parents = tuple(Step(parent) for parent in link.parents)
 
     def link(self) -> Link:
         """For a reply: it names the last step, or else passes on the link that came."""
-        last = self.trace.last
-        steps = (last, *last.brought) if last else self.parents
-        return Link(self.trace.id, self.span_id or self.id, tuple(step.id for step in steps))
+        parents, _ = descend([self.trace.last] if self.trace.last else self.parents)
+        return Link(self.trace.id, self.span_id or new_span_id(), parents)
 
 
 entered: ContextVar[Run | Call | Received | None] = ContextVar("wake.scope", default=None)
@@ -53,10 +54,13 @@ locators: list[Callable[[], Run | Call | None]] = []
 
 
 def current() -> Run | Call | Received | None:
-    """The innermost scope, which is the one that began last."""
-    innermost = entered.get()
+    found = entered.get()
     for locate in locators:
-        found = locate()
-        if found is not None and (innermost is None or found.order > innermost.order):
-            innermost = found
-    return innermost
+        if located := locate():
+            found = innermost(found, located)
+    return found
+
+
+def innermost(one: S | None, other: T | None) -> S | T | None:
+    """Of two scopes that the code is inside of, the one that began last."""
+    return one if other is None or (one is not None and one.order > other.order) else other

@@ -98,10 +98,10 @@ class KnownIds:
             while len(steps) > MAX_KNOWN_IDS:
                 steps.popitem(last=False)
 
-    def recall(self, place: Place, key: Hashable) -> Step | None:
+    def recall(self, place: Place, key: Hashable, anywhere: bool = True) -> Step | None:
         """From this run, else from one that started it, else from the only other run that used the id."""
         for depth in range(len(place), 0, -1):
             if step := self._steps.get((place[:depth], key)):
                 return step
-        step = self._steps.get((None, key))
+        step = self._steps.get((None, key)) if anywhere else None
         return step if step and step.visible_from(place) else None

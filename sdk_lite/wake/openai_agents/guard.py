@@ -1,0 +1,120 @@
+"""Puts the check for halts before an agent's tool calls and handoffs."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from typing import TYPE_CHECKING, Any
+
+from agents import (
+    Agent,
+    FunctionTool,
+    Handoff,
+    RunContextWrapper,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrail,
+    ToolInputGuardrailData,
+    handoff,
+)
+
+from wake import scope, stop
+from wake.calls import Call
+from wake.runs import Run
+
+if TYPE_CHECKING:
+    from wake.openai_agents.processor import WakeProcessor
+
+log = logging.getLogger("wake")
+
+
+class Guard:
+    def __init__(self, processor: WakeProcessor) -> None:
+        self._processor = processor
+        self._guardrail: ToolInputGuardrail[Any] = ToolInputGuardrail(self._check_call, name="wake")
+        # For each agent's name, the agents that have it as a tool.
+        self._users: dict[str, set[str]] = {}
+
+    def cover(self, agent: Agent[Any]) -> None:
+        waiting, seen = [agent], {id(agent)}
+        for each in waiting:
+            for reached in self._cover_one(each):
+                if id(reached) not in seen:
+                    seen.add(id(reached))
+                    waiting.append(reached)
+
+    def _cover_one(self, agent: Agent[Any]) -> list[Agent[Any]]:
+        """Returns the agents that it reaches."""
+        if quarantine := self._processor.quarantine:
+            quarantine.watch(agent.name)
+        tools = [tool for tool in agent.tools if isinstance(tool, FunctionTool)]
+        guarded: list[Any] = [*tools, *agent.mcp_servers]
+        for holder in guarded:
+            guardrails = getattr(holder, "tool_input_guardrails", None) or ()
+            # Last, so that no slow guardrail comes between the check and the call.
+            if self._guardrail not in guardrails:
+                holder.tool_input_guardrails = [*guardrails, self._guardrail]
+        reached = [used for tool in tools if (used := _agent_behind(tool))]
+        for used in reached:
+            self._users.setdefault(used.name, set()).add(agent.name)
+        if not all(isinstance(offer, Handoff) for offer in agent.handoffs):
+            agent.handoffs = [offer if isinstance(offer, Handoff) else handoff(offer) for offer in agent.handoffs]
+        for offer in agent.handoffs:
+            assert isinstance(offer, Handoff)
+            if getattr(offer.is_enabled, "guard", None) is not self:
+                self._cover_handoff(offer)
+            if isinstance(target := offer._agent_ref and offer._agent_ref(), Agent):
+                reached.append(target)
+        return reached
+
+    def _cover_handoff(self, offer: Handoff[Any, Any]) -> None:
+        enabled, invoke = offer.is_enabled, offer.on_invoke_handoff
+
+        async def is_enabled(context: RunContextWrapper[Any], agent: Any) -> bool:
+            if self._refusal(agent, offer.agent_name):
+                return False
+            answer = enabled(context, agent) if callable(enabled) else enabled
+            return bool(await answer if inspect.isawaitable(answer) else answer)
+
+        async def on_invoke(context: RunContextWrapper[Any], arguments: str) -> Any:
+            # A handoff of the app's own chooses its agent only now.
+            chosen = await invoke(context, arguments)
+            self.cover(chosen)
+            return chosen
+
+        vars(is_enabled)["guard"] = self
+        offer.is_enabled = is_enabled
+        if offer._agent_ref is None:
+            offer.on_invoke_handoff = on_invoke
+
+    def _check_call(self, data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
+        name = data.context.tool_name
+        used = [_agent_behind(tool) for tool in data.agent.tools if getattr(tool, "name", None) == name]
+        refusal = self._refusal(data.agent, *(agent.name for agent in used if agent))
+        if refusal is None:
+            return ToolGuardrailFunctionOutput.allow()
+        self._processor.refuse(data.agent, name, data.context.tool_call_id, refusal)
+        return ToolGuardrailFunctionOutput.reject_content(refusal.text)
+
+    def _refusal(self, agent: Agent[Any], *receivers: str) -> stop.Refusal | None:
+        try:
+            run = self._processor.placed(agent)
+            names = run.names() if run else self._possible_names(agent)
+        except Exception:
+            log.exception("Wake couldn't tell which agent is calling, so it refuses the call")
+            return stop.CHECK_FAILED
+        return stop.refusal(self._processor.quarantine, (*names, *receivers))
+
+    def _possible_names(self, agent: Agent[Any]) -> list[str]:
+        """With no span to place the call, it may be any copy's, under any agent that has this one as a tool."""
+        names = [agent.name]
+        for name in names:
+            names += [user for user in tuple(self._users.get(name, ())) if user not in names]
+        around = scope.current()
+        runs = [*self._processor.copies(agent), around.run if isinstance(around, Call) else around]
+        under = [name for run in runs if isinstance(run, Run) for name in run.names()]
+        return [self._processor.recorder.agent, *names, *under]
+
+
+def _agent_behind(tool: object) -> Agent[Any] | None:
+    agent = getattr(tool, "_agent_instance", None)
+    return agent if isinstance(agent, Agent) else None

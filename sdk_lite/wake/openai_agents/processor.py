@@ -1,0 +1,262 @@
+"""The Agents SDK's spans as runs and events."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import time_ns
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from agents import Agent, Usage, tracing
+from agents.tracing import (
+    AgentSpanData,
+    FunctionSpanData,
+    GenerationSpanData,
+    HandoffSpanData,
+    ResponseSpanData,
+    Span,
+    Trace,
+)
+
+from wake import events, scope, stop
+from wake.adapter import Adapter, shielded
+from wake.calls import Call
+from wake.linking import NO_LINK
+from wake.openai_agents import responses
+from wake.openai_agents.guard import Guard
+from wake.runs import MAX_NAME_CHARACTERS, USER, Run
+from wake.scope import Received
+from wake.steps import Step
+
+if TYPE_CHECKING:
+    from wake.quarantine import Quarantine
+    from wake.recorder import Recorder
+
+A = TypeVar("A", bound=Agent[Any])
+
+log = logging.getLogger("wake")
+
+
+@dataclass
+class _Turns:
+    """An agent's run, and where its loop has got to."""
+
+    run: Run
+    span: Span[Any]
+    within: Run | Call | Received | None
+    instance_id: str | None
+    response: Step | None = None
+    results: list[Call] = field(default_factory=list)
+    asked_ns: int = 0
+    model_traces: bool = False
+    hands_to: str | None = None
+
+
+@dataclass
+class _Tool:
+    call: Call
+    span: Span[Any]
+    awaits_start: bool = False
+
+
+class WakeProcessor(Adapter, tracing.TracingProcessor):
+    def __init__(self, recorder: Recorder, quarantine: Quarantine | None = None) -> None:
+        Adapter.__init__(self, recorder, quarantine)
+        self._traces: dict[str, Received] = {}
+        # Each open span's agent, and the tool call that it is or is inside of.
+        self._spans: dict[str, tuple[_Turns | None, _Tool | None]] = {}
+        # The runner ends one agent's span and starts the next one's in the same context.
+        self._handing: ContextVar[_Turns | None] = ContextVar("wake.handing", default=None)
+        self._guard = Guard(self)
+        scope.locators.append(self._locate)
+
+    def guard(self, agent: A) -> A:
+        """Makes halts stop the tool calls and handoffs of the agent and of those it reaches, in place. Returns it."""
+        if self.quarantine is None:
+            raise ValueError("guard() needs the brake's rules: pass install() a Quarantine")
+        self._guard.cover(agent)
+        return agent
+
+    @shielded
+    def on_trace_start(self, trace: Trace) -> None:
+        self._traces[trace.trace_id] = Received(NO_LINK)
+
+    @shielded
+    def on_trace_end(self, trace: Trace) -> None:
+        self._traces.pop(trace.trace_id, None)
+
+    @shielded
+    def on_span_start(self, span: Span[Any]) -> None:
+        data = span.span_data
+        turns, tool = self._spans.get(span.parent_id or "", (None, None))
+        if isinstance(data, AgentSpanData):
+            turns, tool = self._start_agent(span, tool), None
+        elif isinstance(data, FunctionSpanData):
+            run = turns.run if turns and not tool else self.start(self._within(span))
+            tool = _Tool(run.tool_call(data.name, None, [turns.response] if turns and not tool else ()), span)
+        elif isinstance(data, (ResponseSpanData, GenerationSpanData)) and turns and not tool:
+            turns.model_traces = True
+        self._spans[span.span_id] = turns, tool
+
+    @shielded
+    def on_function_tool_call_id(self, span: Span[FunctionSpanData], call_id: str) -> None:
+        if tool := self._spans[span.span_id][1]:
+            call, tool.awaits_start = tool.call, True
+            call.attributes[events.TOOL_CALL_ID] = call_id[:MAX_NAME_CHARACTERS]
+            call.run.remember(("result", call_id), call.step)
+            if not call.step.parents:
+                call.follow([call.run.recall(("asked", call_id))])
+
+    @shielded
+    def on_local_tool_start(self, span: Span[AgentSpanData]) -> None:
+        if tool := self._current()[1]:
+            tool.awaits_start = False
+
+    @shielded
+    def on_model_call_start(self, span: Span[AgentSpanData]) -> None:
+        if turns := self._spans.get(span.span_id, (None,))[0]:
+            turns.asked_ns, turns.model_traces = time_ns(), False
+
+    @shielded
+    def on_model_call_end(self, span: Span[AgentSpanData], usage: Usage) -> None:
+        """A model of the app's own may make no span, and still it was called."""
+        turns = self._spans.get(span.span_id, (None,))[0]
+        if turns and not turns.model_traces:
+            call = _model_call(turns.run, turns, None)
+            responses.count_tokens(call, vars(usage))
+            call.end()
+
+    @shielded
+    def on_span_end(self, span: Span[Any]) -> None:
+        data = span.span_data
+        turns, tool = self._spans.pop(span.span_id, (None, None))
+        if isinstance(data, (ResponseSpanData, GenerationSpanData)):
+            own = None if tool else turns
+            call = _model_call(own.run if own else self.start(self._within(span)), own, data)
+            output = responses.output(call, data)
+            _end(call, span, output, responses.said(output))
+        elif isinstance(data, FunctionSpanData) and tool:
+            _end_tool(tool, turns)
+        elif isinstance(data, HandoffSpanData) and turns:
+            turns.hands_to = data.to_agent
+        elif isinstance(data, AgentSpanData) and turns:
+            self._handing.set(turns if turns.hands_to else None)
+            turns.run.end()
+
+    def force_flush(self) -> None:
+        self.recorder.flush()
+
+    def shutdown(self) -> None:
+        """The recorder flushes at exit by itself."""
+
+    def refuse(self, agent: Agent[Any], tool_name: str, call_id: str, refusal: stop.Refusal) -> None:
+        """Records the current tool call as denied."""
+        try:
+            tool = self._current()[1]
+            if tool and not tool.call.ended:
+                _note_arguments(tool)
+                tool.call.refuse(refusal)
+            else:
+                self.start(scope.current(), agent.name).tool_call(tool_name, None, (), call_id).refuse(refusal)
+        except Exception as error:
+            self.recorder.count_failure(error)
+
+    def placed(self, agent: Agent[Any]) -> Run | None:
+        """The run of this agent that the current span is in, if that can be told."""
+        turns = self._current()[0]
+        return turns.run if turns and turns.run.agent == agent.name else None
+
+    def copies(self, agent: Agent[Any]) -> list[Run]:
+        return [turns.run for turns, _ in list(self._spans.values()) if turns and turns.run.agent == agent.name]
+
+    def _start_agent(self, span: Span[AgentSpanData], tool: _Tool | None) -> _Turns:
+        name, before = span.span_data.name, self._handing.get()
+        self._handing.set(None)
+        if before and (before.hands_to, before.span.trace_id, before.span.parent_id) == (
+            name,
+            span.trace_id,
+            span.parent_id,
+        ):
+            run = self.start(before.within, name, before.instance_id)
+            run.trace, run.place, run.opening = before.run.trace, before.run.place, ()
+            run.open(before.run, None, [before.response, *(call.step for call in before.results)])
+            return _Turns(run, span, before.within, before.instance_id)
+        within, instance_id = self._within(span), None
+        if isinstance(within, Call):
+            instance_id = tool.span.span_id if tool and tool.call is within else within.span_id
+        if tool:
+            tool.awaits_start = False
+        return _Turns(self.start(within, name, instance_id), span, within, instance_id)
+
+    def _within(self, span: Span[Any]) -> Run | Call | Received | None:
+        return scope.current() or self._traces.get(span.trace_id)
+
+    def _current(self) -> tuple[_Turns | None, _Tool | None]:
+        span = tracing.get_current_span() if self._spans else None
+        return self._spans.get(span.span_id, (None, None)) if span else (None, None)
+
+    def _locate(self) -> Run | Call | None:
+        turns, tool = self._current()
+        return tool.call if tool else turns.run if turns else None
+
+
+def install(recorder: Recorder, quarantine: Quarantine | None = None, *, exclusive: bool = False) -> WakeProcessor:
+    """Adds Wake to the trace processors. With `exclusive` it replaces them, and no trace goes to OpenAI."""
+    processor = WakeProcessor(recorder, quarantine)
+    if exclusive:
+        tracing.set_trace_processors([processor])
+    else:
+        tracing.add_trace_processor(processor)
+    turned_off = os.environ.get("OPENAI_AGENTS_DISABLE_TRACING", "").lower() in ("true", "1")
+    if turned_off or getattr(tracing.get_trace_provider(), "_disabled", False):
+        log.warning("The Agents SDK's tracing is off, so Wake records nothing. Turn it on, and pass exclusive=True")
+    return processor
+
+
+def _model_call(run: Run, turns: _Turns | None, data: ResponseSpanData | GenerationSpanData | None) -> Call:
+    """Linked by the ids in its input or, when the input wasn't traced, by the order of the agent's loop."""
+    call = data and responses.begin(run, data)
+    results = turns.results if turns else []
+    if not call:
+        call = run.model_call(
+            responses.model(data), None, [turns.response if turns else None, *(each.step for each in results)]
+        )
+        call.origins = (USER,) if run.hears_user and turns and not turns.response else ()
+    else:
+        # The spans of shell and computer tools give no id to find their results by.
+        call.follow(each.step for each in results if events.TOOL_CALL_ID not in each.attributes)
+    if turns:
+        call.start_ns = turns.asked_ns or call.start_ns
+        turns.response, turns.results = call.step, []
+    return call
+
+
+def _end_tool(tool: _Tool, turns: _Turns | None) -> None:
+    call, output = tool.call, tool.span.span_data.output
+    if not call.ended:
+        if tool.awaits_start:
+            if output is None and not tool.span.error:
+                # It waits for approval, and gets a new span if it ever runs.
+                return
+            call.origins = ()
+        _note_arguments(tool)
+        _end(call, tool.span, output, output)
+    if turns and turns.run is call.run:
+        turns.results.append(call)
+
+
+def _note_arguments(tool: _Tool) -> None:
+    if (arguments := tool.span.span_data.input) is not None:
+        with contextlib.suppress(ValueError, TypeError, msgspec.DecodeError, RecursionError):
+            arguments = msgspec.json.decode(arguments)
+        tool.call.fields["input"] = arguments
+
+
+def _end(call: Call, span: Span[Any], output: object, text: object) -> None:
+    if span.error:
+        call.fields["error"] = span.error
+    call.end(output, text=text)
