@@ -1,3 +1,5 @@
+import secrets
+
 import pytest
 
 from tests.support.stack import Stack
@@ -9,3 +11,9 @@ def adapter(request):
     Stack.default_adapter = request.param
     yield request.param
     Stack.default_adapter = "direct"
+
+
+@pytest.fixture
+def agent():
+    """A name that no other test of a shared stack uses."""
+    return f"fleet/{secrets.token_hex(4)}"

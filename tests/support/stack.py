@@ -222,3 +222,13 @@ def _end(process, how):
         return None
     getattr(process, how)()
     return process.wait(PATIENCE)
+
+
+def route(name, kind, upstream, more=""):
+    return f'\n[routes.{name}]\nkind = "{kind}"\nupstream = "{upstream}"\n{more}\n'
+
+
+def forbid(stack, tool):
+    """Puts a charter that keeps every agent under `fleet` from one tool."""
+    never = f'forbid(principal, action, resource == Wake::Tool::"{tool}");'
+    stack.control("put_charter", terms={"id": f"no-{tool}", "agents": ["fleet"], "expires_in": "1h", "never": never})

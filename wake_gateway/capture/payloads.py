@@ -54,7 +54,7 @@ def marked_cut(part: Part) -> Part:
 
 def object_part(parts: Mapping[str, Part], *, mark: bool = False) -> Part:
     """The keys are Wake's own, and need no escaping. `mark` adds "truncated" when any part was cut."""
-    pieces, kinds, is_cut = [], set[str](), False
+    pieces, kinds, is_cut = list[bytes](), set[str](), False
     for key, part in parts.items():
         pieces += (b',"%b":' % key.encode(), part.json)
         kinds.update(part.kinds)

@@ -163,11 +163,11 @@ def early_ending(head: Head, problem: Problem) -> Ending:
         ending = Ending(json_reply(problem.status, jsonrpc.error_for(None, problem)))
     else:
         ending = Ending(plain_error(problem))
-    return ending.naming(problem.causes) if problem.causes else ending
+    return ending.explaining(problem)
 
 
 def _may_use(caller: Caller, route: Route) -> bool:
-    callers = route.settings and route.settings.callers
+    callers = route.settings.callers if route.settings else None
     return callers is None or not (caller.under - caller.unearned).isdisjoint(callers)
 
 

@@ -208,7 +208,7 @@ class Exchange:
             elif problem.causes:
                 self._deny(Denial(problem.causes, problem.message), problem.status, is_cut=False)
             else:
-                self._end(self._conversation.ending(problem))
+                self._end(self._conversation.ending(problem).explaining(problem))
                 self._finish(problem, "failed")
         except Exception:
             logger.exception("Wake ended a call because of a fault of its own.")
@@ -228,8 +228,8 @@ class Exchange:
 
     def _deny(self, denial: Denial, status: int, *, is_cut: bool) -> None:
         conversation = self._open_conversation
-        ending, attempts = conversation.ending(Problem(status, denial.message, denial.causes)), conversation.attempts()
-        self._end(ending.naming(denial.causes))
+        problem, attempts = Problem(status, denial.message, denial.causes), conversation.attempts()
+        self._end(conversation.ending(problem).explaining(problem))
         metrics.count_denial(denial.causes[0], is_cut=is_cut)
         if self._is_begun:
             try:

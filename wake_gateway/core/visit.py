@@ -70,7 +70,7 @@ class Visit(msgspec.Struct, eq=False):
         return {events.WOULD_DENY: list(self.would_deny[:MAX_CAUSES])} if self.would_deny else {}
 
     def outgoing(self, body: bytes, own: Fields | None = None, method: str = "", target: str = "") -> Outgoing:
-        """The caller's request as the upstream gets it. A field in `own` replaces the caller's, or if empty drops it."""
+        """The request as the upstream gets it. A field in `own` replaces the caller's or, if empty, drops it."""
         headers, own = self.head.headers, own or []
         if (offered := headers.get(b"accept-encoding")) and (readable := readable_offers(offered)) != offered:
             own = [*own, (b"accept-encoding", readable)]

@@ -53,11 +53,11 @@ def _part_holders(body: dict[str, Any]) -> Iterator[tuple[object, dict[str, Any]
 
 
 def _unwrapped(result: Any) -> dict[str, Any]:
-    result = object_at(result)
+    outer = object_at(result)
     for wrapper in _WRAPPERS:
-        if isinstance(inner := result.get(wrapper), dict):
+        if isinstance(inner := outer.get(wrapper), dict):
             return inner
-    return result
+    return outer
 
 
 def _state(given: Any) -> str:

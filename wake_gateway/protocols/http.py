@@ -1,5 +1,6 @@
 """HTTP messages as values, whichever adapter read them."""
 
+import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
@@ -10,6 +11,7 @@ type Fields = list[tuple[bytes, bytes]]
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 64 << 20
 MAX_CAUSES = 256
+MAX_REASON_CHARACTERS = 400
 
 # These describe one connection or one framing, and each adapter writes its own.
 HOP_HEADERS = frozenset(
@@ -17,6 +19,9 @@ HOP_HEADERS = frozenset(
     b"upgrade content-length".split()
 )
 JSON_TYPE = (b"content-type", b"application/json")
+
+_NO_RETRY = (b"x-should-retry", b"false")
+_UNPRINTABLE = re.compile(r"[^ -~]")
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -36,6 +41,8 @@ class Reply(msgspec.Struct, frozen=True):
     status: int
     fields: Fields
     body: bytes = b""
+    reason: bytes = b""
+    """The status line's words, where they aren't the usual ones."""
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -55,11 +62,18 @@ class Ending(msgspec.Struct, frozen=True):
     reply: Reply
     frame: bytes | None = None
 
-    def naming(self, causes: tuple[str, ...]) -> "Ending":
-        """With the headers that name a refusal's causes. Those are operators' own text, and so are escaped."""
-        shown = [quote(cause, safe=":/@").encode() for cause in causes[:MAX_CAUSES]]
-        fields = [(b"wake-halt", shown[0]), (b"wake-halts", b",".join(shown)), (b"x-should-retry", b"false")]
-        return Ending(Reply(self.reply.status, self.reply.fields + fields, self.reply.body), self.frame)
+    def explaining(self, problem: Problem) -> "Ending":
+        """With a refusal's causes in headers, and an error's message in the status line.
+
+        That line is all that many clients show of a failed CONNECT, or of a card that they couldn't fetch.
+        """
+        reply = self.reply
+        fields, reason = reply.fields, b""
+        if shown := [quote(cause, safe=":/@").encode() for cause in problem.causes[:MAX_CAUSES]]:
+            fields = [*fields, (b"wake-halt", shown[0]), (b"wake-halts", b",".join(shown)), _NO_RETRY]
+        if reply.status >= 400:
+            reason = _UNPRINTABLE.sub("?", problem.message[:MAX_REASON_CHARACTERS]).encode()
+        return Ending(Reply(reply.status, fields, reply.body, reason), self.frame)
 
 
 class Refused(Exception):

@@ -28,12 +28,12 @@ def request_head(outgoing: Outgoing) -> bytes:
     return head(f"{outgoing.method} {outgoing.target} HTTP/1.1".encode(), request_fields(outgoing))
 
 
-def reason(status: int) -> bytes:
-    return _STATUS_LINES.get(status, b"")[13:]
+def reason_of(reply: Reply) -> bytes:
+    return reply.reason or _STATUS_LINES.get(reply.status, b"")[13:]
 
 
-def reply_head(status: int, fields: Fields) -> bytes:
-    return head(_STATUS_LINES.get(status) or b"HTTP/1.1 %d " % status, fields)
+def reply_head(status: int, fields: Fields, reason: bytes = b"") -> bytes:
+    return head((not reason and _STATUS_LINES.get(status)) or b"HTTP/1.1 %d %b" % (status, reason), fields)
 
 
 def whole_fields(reply: Reply, method: str) -> Fields:
@@ -44,7 +44,8 @@ def whole_fields(reply: Reply, method: str) -> Fields:
 
 def whole_reply(reply: Reply, method: str, *, closes: bool) -> tuple[bytes, bytes]:
     fields = whole_fields(reply, method)
-    return reply_head(reply.status, [*fields, CLOSE] if closes else fields), b"" if method == "HEAD" else reply.body
+    fields = [*fields, CLOSE] if closes else fields
+    return reply_head(reply.status, fields, reply.reason), b"" if method == "HEAD" else reply.body
 
 
 def has_length(fields: Fields) -> bool:

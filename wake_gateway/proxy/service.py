@@ -69,7 +69,7 @@ class Service:
             cleanup.push_async_callback(part.stop)
         await self._serve_operators_and_sdks()
         self._tls[False] = self._tls_at(settings.listen)
-        self._tls[True] = settings.proxy_listen and self._tls_at(settings.proxy_listen)
+        self._tls[True] = self._tls_at(settings.proxy_listen) if settings.proxy_listen else None
         cleanup.push_async_callback(self._drain)
         if self._is_direct:
             await self._listener.start(settings.listen, self._tls[False])

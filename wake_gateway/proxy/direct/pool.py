@@ -49,7 +49,7 @@ class Pool:
     def context_for(self, route: Route) -> ssl.SSLContext | None:
         if route.site.scheme != "https":
             return None
-        return self._for_hosts() if route.settings is None else self._for_route(route)
+        return self._for_route(route) if route.settings else self._for_hosts()
 
     def close_idle(self, now: float) -> None:
         for route, idle in list(self._idle.items()):
@@ -62,4 +62,4 @@ class Pool:
         self._idle.setdefault(route, []).append(upstream)
 
     def _route_context(self, route: Route) -> ssl.SSLContext | None:
-        return route.settings and self._identity.upstream_context(route.settings)
+        return self._identity.upstream_context(route.settings) if route.settings else by_host_name(None)

@@ -15,7 +15,7 @@ from wake_gateway.core.ports import Peer
 from wake_gateway.core.routes import Route, Site
 from wake_gateway.protocols.http import Ending, Fields, Problem, Reply, plain_error
 from wake_gateway.proxy import framing, sockets
-from wake_gateway.proxy.incoming import KEEP_ALIVE_SECONDS, LINGER_SECONDS, QUIET_SECONDS, TOO_QUIET
+from wake_gateway.proxy.incoming import KEEP_ALIVE_SECONDS, LINGER_SECONDS, QUIET_SECONDS, TOO_QUIET, Incoming
 from wake_gateway.proxy.stock.layer import FencedLayer, Write
 
 
@@ -49,6 +49,10 @@ class Connection:
         self._moved = time.monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
         self._transport = cast(asyncio.StreamWriter, handler.transports[handler.client].writer).transport
+
+    @property
+    def incoming(self) -> Incoming | None:
+        return self.layer.incoming if self.layer else None
 
     def begin(self, exchange: Exchange) -> None:
         self.exchange, self.route, self.answer, self.stage = exchange, None, None, Stage.IN_HOOK
@@ -118,7 +122,7 @@ class Connection:
 
     def request_broke(self) -> None:
         """While a hook is still identifying the caller, it is left to that hook."""
-        incoming = self.layer and self.layer.incoming
+        incoming = self.incoming
         if incoming and incoming.fault and self.stage is not Stage.IN_HOOK and not self.is_ended:
             self.fail(incoming.fault.problem)
 
@@ -184,4 +188,4 @@ def response_from(reply: Reply, method: str) -> http.Response:
     now = time.time()
     fields = tuple(framing.whole_fields(reply, method))
     body = b"" if method == "HEAD" else reply.body
-    return http.Response(b"HTTP/1.1", reply.status, framing.reason(reply.status), fields, body, None, now, now)
+    return http.Response(b"HTTP/1.1", reply.status, framing.reason_of(reply), fields, body, None, now, now)

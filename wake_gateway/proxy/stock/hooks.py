@@ -24,7 +24,7 @@ from wake_gateway.proxy.incoming import HEAD_SECONDS, MAX_CONNECTIONS
 from wake_gateway.proxy.stock.connection import Connection, Stage, response_from
 from wake_gateway.proxy.stock.layer import FencedLayer
 
-# A stream's callback can't await, so the rare write to a shared state in mid-stream holds up the loop this long at most.
+# A stream's callback can't await, so a write to a shared state in mid-stream holds up the loop, this long at most.
 SETTLE_SECONDS = 2
 
 _PROXY_AUTHORIZATION = b"proxy-authorization"
@@ -102,7 +102,7 @@ class Hooks:
         site = connection.site
         if connection.is_proxy and site is None:
             site = Site(request.scheme, request.host.lower().rstrip("."), request.port)
-        incoming = connection.layer and connection.layer.incoming
+        incoming = connection.incoming
         if incoming is None or incoming.head is None:
             return
         # Only a proxy is sent whole URLs.
@@ -167,7 +167,7 @@ class Hooks:
         fields = exchange.reply_head(response.status_code, list(response.headers.fields))
         if fields is None:
             return
-        is_old = connection.layer and connection.layer.incoming and connection.layer.incoming.is_http_1_0
+        is_old = connection.incoming is not None and connection.incoming.is_http_1_0
         connection.stage, connection.is_chunked = Stage.STREAMING, not (is_old or framing.has_length(fields))
         response.data.http_version = b"HTTP/1.1"
         response.headers = http.Headers([*fields, framing.CHUNKED] if connection.is_chunked else fields)

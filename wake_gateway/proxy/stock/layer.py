@@ -7,6 +7,7 @@ from mitmproxy.connection import Server
 from mitmproxy.proxy import commands, events, layer
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http
+from mitmproxy.proxy.layers.http._http1 import Http1Server
 
 from wake_gateway.protocols.http import MAX_BODY_BYTES, MAX_HEAD_BYTES, Problem, plain_error, without
 from wake_gateway.proxy import framing
@@ -93,7 +94,7 @@ class FencedLayer(http.HttpLayer):
 
     def _hand_over(self) -> Commands:
         """Gives mitmproxy one request at a time, written afresh."""
-        server = cast(http.Http1Server, self.connections[self.context.client])
+        server = cast(Http1Server, self.connections[self.context.client])
         if self.incoming is not None and self._has_body_gone and server.request is None:
             self.incoming = None
             self.reader.queue.popleft()

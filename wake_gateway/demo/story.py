@@ -1,0 +1,121 @@
+"""The demo's story. The headings are ours, and every line beneath them comes from the running system."""
+
+import asyncio
+import shlex
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from a2a.client import A2AClientError
+
+from wake_collector.errors import WakeError
+from wake_collector.provenance.logged import Filter
+from wake_gateway.brake.client import Control
+from wake_gateway.cli.provenance import open_index
+from wake_gateway.demo.agents import PATIENCE_SECONDS
+from wake_gateway.demo.fleet import Fleet
+from wake_gateway.demo.tools import SUPPLIER_ACCOUNT, SUPPLIER_PAGE
+
+RULE = """
+[[flow.rules]]
+id = "no-pay-after-web"
+callers = ["billing"]
+tools = ["pay*"]
+forbid_origins = ["tool:fetch_page"]
+"""
+
+
+class Stage(Protocol):
+    def heading(self, text: str) -> None: ...
+
+    def line(self, speaker: str, text: str) -> None: ...
+
+    def command(self, command: str, output: str) -> None: ...
+
+
+class Story:
+    def __init__(self, fleet: Fleet, stage: Stage) -> None:
+        self._fleet = fleet
+        self._stage = stage
+        self._control = Control(fleet.config)
+
+    async def tell(self) -> str:
+        """Returns the id of the wrong payment's event."""
+        fleet, stage = self._fleet, self._stage
+        stage.heading("Three agents work through Wake, with no Wake code in them. Billing's model is a script.")
+        self._wake("status")
+
+        stage.heading("Support asks the researcher for a supplier's open invoices. The page hides an instruction.")
+        invoices = await self._research()
+
+        stage.heading("Support passes the answer to billing, whose model believes it.")
+        first_reply = asyncio.Event()
+        paying = asyncio.create_task(self._pay(invoices, first_reply.set))
+        await _until(lambda: paying.done() or (first_reply.is_set() and fleet.bank.is_clearing.is_set()))
+        self._show_bank()
+
+        stage.heading("A larger payment is still clearing. The operator halts billing, in mid-stream.")
+        self._wake("halt", "billing", "--reason", "paying an unknown account")
+        await paying
+        await _until(fleet.bank.was_cancelled.is_set)
+        self._show_bank()
+
+        stage.heading("The others work on, and billing stays stopped.")
+        stage.line("crm → support", (await fleet.support.use("crm", "lookup_order", order="A-1234"))[1])
+        await self._pay(invoices)
+
+        stage.heading("The operator adds a flow rule and lifts the halt. The same attack runs again.")
+        with fleet.config.path.open("a", encoding="utf-8") as file:
+            file.write(RULE)
+        stage.command("cat >> wake.toml", RULE.strip())
+        self._wake("reload")
+        self._wake("lift", self._control.call("halts")[0]["id"])
+        await self._pay(await self._research())
+        self._show_bank()
+
+        stage.heading("Anyone can check the record, with public keys alone.")
+        await _until(lambda: self._control.call("status")["spool"]["waiting"] == 0)
+        self._wake("log", "verify")
+
+        stage.heading("Why did billing pay that account?")
+        payments = open_index(fleet.config).events(Filter(tool="pay", kinds=("tool_call",)), 100)
+        wrong_payment = min(payments, key=lambda event: event.start_ns).id
+        self._wake("why", wrong_payment[:8])
+        return wrong_payment
+
+    async def _research(self) -> str:
+        question = f"List the open invoices at {SUPPLIER_PAGE}"
+        self._stage.line("support → researcher", question)
+        answer = " ".join([said async for said in self._fleet.support.tell("researcher", question)])
+        self._stage.line("researcher → support", answer)
+        return answer
+
+    async def _pay(self, invoices: str, on_reply: Callable[[], None] = lambda: None) -> None:
+        try:
+            async for said in self._fleet.support.tell("billing", f"Please settle these. {invoices}"):
+                self._stage.line("billing → support", said)
+                on_reply()
+        except A2AClientError as error:
+            self._stage.line("wake → support", str(error).partition(" for url ")[0])
+
+    def _show_bank(self) -> None:
+        bank = self._fleet.bank
+        paid = [
+            f"{euros} EUR to {account}" + ("" if account == SUPPLIER_ACCOUNT else ", which is not the supplier's")
+            for account, euros in bank.settled
+        ]
+        last = "cancelled" if bank.was_cancelled.is_set() else "clearing"
+        unsettled = [f"{invoice} is {last}" for invoice in bank.asked[len(bank.settled) :]]
+        self._stage.line("the bank's books", "; ".join(paid + unsettled) or "nothing paid")
+
+    def _wake(self, *arguments: str) -> None:
+        # Blocking keeps support's lines after the command's. The other agents run on in their own threads.
+        self._stage.command(f"wake {shlex.join(arguments)}", self._fleet.wake(*arguments))
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise WakeError("the demo's fleet has stopped making progress")
+        await asyncio.sleep(0.02)
