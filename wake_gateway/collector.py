@@ -8,7 +8,6 @@ import signal
 import ssl
 
 from aiohttp import web
-from prometheus_client.aiohttp import make_aiohttp_handler
 
 from wake.otlp import TRACES_PATH
 from wake_collector import keys
@@ -26,7 +25,7 @@ from wake_gateway.config.toml import ConfigError
 from wake_gateway.identity.caller import Presented, Unidentified
 from wake_gateway.identity.service import Identity
 from wake_gateway.identity.tls import peer_chain
-from wake_gateway.ports import serve
+from wake_gateway.ports import metrics_app, serve
 
 FOLLOW_SECONDS = 2.0
 """How often it looks for changes to the public folder and to wake.toml."""
@@ -62,9 +61,7 @@ async def run_collector(config: Config, *, standby: bool) -> None:
         senders = Senders(trust, _authenticator(identity, settings) if settings.asks_credentials else None, rates)
         tls = identity.listener_context(settings.certificate, settings.key) if settings.speaks_tls else None
         if settings.metrics_listen:
-            metrics = web.Application()
-            metrics.router.add_get("/metrics", make_aiohttp_handler())
-            runner = await serve(metrics, "collector.metrics_listen", settings.metrics_listen, None)
+            runner = await serve(metrics_app(), "collector.metrics_listen", settings.metrics_listen, None)
             running.push_async_callback(runner.cleanup)
         runner = await serve(
             Port(ledger, key, trust, senders, forwarder).app(), "collector.listen", settings.listen, tls

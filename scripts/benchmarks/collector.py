@@ -55,6 +55,25 @@ def rows(quick):
         entries = site.entries()
         assert len(entries) == 300 + count + 500 * len(bodies)
         assert all(entry.valid for entry in entries)
+    yield from growth(10_000 if quick else 100_000)
+
+
+def growth(count):
+    """Memory as the log grows tenfold, and the cost of learning again which events it holds."""
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
+        collector, sizes = psutil.Process(site.process.pid), []
+        for _ in range(10):
+            for _ in range(count // 5000):
+                site.send(*(batch := [make_event() for _ in range(500)]))
+            sizes.append(collector.memory_info().rss / 1e6)
+        yield Row(f"collector: memory at {count:,} entries", sizes[-1], "MB", sizes[0], "at a tenth", at_most=1.2)
+        site.stop()
+        for path in (site.home / "collector").glob("seen.db*"):
+            path.unlink()
+        spent = cpu(psutil.Process(site.start().process.pid))
+        site.send(*batch)
+        assert site.reader.checkpoint().size == count
+        yield Row(f"collector: start, rebuilding its record of {count:,} events", spent, "s")
 
 
 async def load(site, count):

@@ -168,10 +168,8 @@ class Exporter:
         while batch.end < stop and len(batch.spans) < most and batch.size < MAX_BATCH_BYTES:
             arrivals, signed = spool.arrivals, len(batch.spans)
             if not _extend(batch, part, signer, min(SLICE_EVENTS, most - signed), large=False):
-                if batch.spans and batch.size > MAX_BATCH_BYTES // 2:
-                    break
                 await asyncio.to_thread(_extend, batch, part, signer, 1, large=True)
-            # One slice for each turn of a busy loop would fall behind for good, so a turn's own events come on top.
+            # One slice a turn would fall behind a busy loop for good, so a turn signs at least what it spooled.
             owed -= len(batch.spans) - signed
             if owed <= 0:
                 await asyncio.sleep(0)

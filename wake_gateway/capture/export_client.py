@@ -16,6 +16,7 @@ from wake_collector.record.signing import SvidSigner
 
 CONNECT_SECONDS = 3.0
 ANSWER_SECONDS = 60.0
+PIECEMEAL_BYTES = 1 << 20
 MAX_ANSWER_BYTES = 8 << 10
 
 
@@ -49,7 +50,8 @@ class CollectorClient:
     async def _post(self, url: str, body: bytes, signer: SvidSigner) -> Answer:
         async with self._session.post(
             url + TRACES_PATH,
-            data=io.BytesIO(body),
+            # aiohttp writes a file in pieces, which lets the loop turn between them.
+            data=body if len(body) < PIECEMEAL_BYTES else io.BytesIO(body),
             headers={"content-type": CONTENT_TYPE, HEADER: introduce(signer, time.time_ns())},
             ssl=self._tls() if url.lower().startswith("https:") else True,
             allow_redirects=False,

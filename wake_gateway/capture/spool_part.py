@@ -11,17 +11,18 @@ import fcntl
 import os
 import secrets
 from bisect import bisect_right
-from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from wake_collector.log.durable import sync_folder, write_synced
-from wake_gateway.capture import spool_records as records
-from wake_gateway.capture.spool_records import BEGUN, DAMAGED, FINISHED, Record, Tally
+from wake_gateway.capture.spool_records import BEGUN, DAMAGED, FINISHED, MARKER_BYTES, Record, Tally, pack, read_records
 
-PART_NAME = "[0-9a-f]" * (2 * records.MARKER_BYTES)
+PART_NAME = "[0-9a-f]" * (2 * MARKER_BYTES)
+MAX_STRETCH_RECORDS = 512
+MAX_STRETCH_BYTES = 64 << 10
 
 _SEGMENT, _BEGUN, _TALLY = ".segment", ".begun", "tally"
 
@@ -50,7 +51,7 @@ class Part:
 
     @classmethod
     def new(cls, spool: Path) -> Self:
-        return cls(spool / secrets.token_hex(records.MARKER_BYTES))
+        return cls(spool / secrets.token_hex(MARKER_BYTES))
 
     @classmethod
     def adopt(cls, folder: Path) -> Self | None:
@@ -104,21 +105,24 @@ class Part:
         stop = bases[index] if index < len(bases) else self.end
         if index == 0:
             return Stretch([], stop)
-        base, bodies, end = bases[index - 1], [], position
+        base, bodies, end, size = bases[index - 1], [], position, 0
+        path = self._path(base, _SEGMENT)
+        found = read_records(path, self.marker, position - base, stop - base, skim=True, quick=not large)
         with contextlib.suppress(FileNotFoundError):
-            for record in self._records(base, _SEGMENT, position - base, stop - base, large=large):
+            for record in islice(found, MAX_STRETCH_RECORDS):
                 end = base + record.end
                 if record.state == FINISHED:
                     bodies.append(record.body)
-                if len(bodies) >= most or (large and end - position > records.READ_BYTES):
-                    break
+                    size += len(record.body)
+                    if len(bodies) >= most or size >= MAX_STRETCH_BYTES:
+                        break
         return Stretch(bodies, stop if large and end == position else end)
 
     def read_begun(self, start: int, end: int) -> Record | None:
         base = start if start in self._moved else self._bases[bisect_right(self._bases, start) - 1]
         suffix = _BEGUN if start in self._moved else _SEGMENT
         with contextlib.suppress(FileNotFoundError):
-            found = self._records(base, suffix, start - base, end - base, large=True)
+            found = read_records(self._path(base, suffix), self.marker, start - base, end - base)
             return next((record for record in found if record.state == BEGUN), None)
         return None
 
@@ -187,7 +191,7 @@ class Part:
         try:
             path.unlink(missing_ok=True)
             if record := self.read_begun(start, end):
-                write_synced(path, records.pack(self.marker, BEGUN, record.event_id, record.body), 0o600)
+                write_synced(path, pack(self.marker, BEGUN, record.event_id, record.body), 0o600)
         except OSError:
             path.unlink(missing_ok=True)
             return False
@@ -198,7 +202,7 @@ class Part:
         self._tally_file = os.open(self.folder / _TALLY, os.O_WRONLY | os.O_CREAT, 0o600)
         for path in (*self._files(_BEGUN), *self._files(_SEGMENT)):
             base, size, is_whole = int(path.stem, 16), path.stat().st_size, False
-            for record in self._records(base, path.suffix, 0, size, large=True):
+            for record in read_records(path, self.marker, 0, size):
                 self._replay(record, base)
                 is_whole = record.state == BEGUN
             if path.suffix == _SEGMENT:
@@ -222,7 +226,7 @@ class Part:
         self.end_segment()
         if not self.folder.exists():
             self.claim()
-        # Every segment holds a byte's worth of positions, so that an empty one's name is never used again.
+        # A failed write may have left the last segment empty, and its name must not be used again.
         self.end += bool(self._bases) and self._bases[-1] == self.end
         self._head = os.open(self._path(self.end, _SEGMENT), os.O_WRONLY | os.O_CREAT, 0o600)
         self._bases = [*self._bases, self.end]
@@ -233,9 +237,6 @@ class Part:
 
     def _measure(self) -> None:
         self.size = (self.end - self._bases[0] if self._bases else 0) + sum(self._moved.values())
-
-    def _records(self, base: int, suffix: str, start: int, stop: int, *, large: bool) -> Iterator[Record]:
-        return records.read_records(self._path(base, suffix), self.marker, start, stop, large=large)
 
     def _files(self, suffix: str) -> list[Path]:
         return sorted(self.folder.glob("[0-9a-f]" * 16 + suffix))

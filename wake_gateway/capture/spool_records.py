@@ -2,9 +2,9 @@
 
 import os
 import struct
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 from zlib import crc32
 
 import msgspec
@@ -14,7 +14,9 @@ from wake_collector.errors import WakeError
 FORMAT = 1
 BEGUN, FINISHED, ABANDONED, DAMAGED = range(1, 5)
 """What a record says of its event. DAMAGED is never written: it stands for a stretch of bytes that is no record."""
-READ_BYTES = 64 << 10
+BUFFER_BYTES = 32 << 10
+QUICK_BYTES = 256 << 10
+"""Reading, hashing and encoding this much takes about a millisecond."""
 LOSS_REASONS = ("spool_full", "disk_full", "disk_error", "damaged", "unloggable", "refused")
 MARKER_BYTES = 8
 
@@ -43,43 +45,36 @@ def pack(marker: bytes, state: int, event_id: bytes, body: bytes) -> bytes:
     return b"".join((_HEADER.pack(marker, state, len(event_id), len(body), checksum), event_id, body))
 
 
-def read_records(path: Path, marker: bytes, start: int, stop: int, *, large: bool) -> Iterator[Record]:
-    """The records between two offsets. Unless `large`, it ends early, at the first that one short read doesn't hold."""
-    file = os.open(path, os.O_RDONLY)
-    try:
-        stop, wanted = min(stop, os.fstat(file).st_size), READ_BYTES
-        while start < stop and (data := os.pread(file, min(wanted, stop - start), start)):
-            used = yield from _unpack(data, marker, start, stop)
-            if not large or len(data) < min(wanted, stop - start):
+def read_records(
+    path: Path, marker: bytes, start: int, stop: int, *, skim: bool = False, quick: bool = False
+) -> Iterator[Record]:
+    """The records between two offsets.
+
+    `skim` gives only the finished ones their id and body. `quick` ends early, at anything that would take long.
+    """
+    with path.open("rb", buffering=BUFFER_BYTES) as file:
+        stop, read, size = min(stop, os.fstat(file.fileno()).st_size), file.read, _HEADER.size
+        file.seek(start)
+        while start < stop:
+            found, state, id_size, body_size, checksum = _HEADER.unpack(read(size).ljust(size))
+            end = start + size + id_size + body_size
+            is_whole = found == marker and end <= stop
+            if is_whole and skim and state != FINISHED:
+                yield Record(state, b"", b"", start, file.seek(end))
+            elif quick and (not is_whole or body_size > QUICK_BYTES):
                 return
-            start, wanted = start + used, READ_BYTES if used else wanted * 4
-    finally:
-        os.close(file)
+            else:
+                event_id, body = read(id_size), read(body_size) if is_whole else b""
+                if not is_whole or crc32(body, crc32(event_id, state)) != checksum:
+                    state, body, end = DAMAGED, bytes([state]), _seek_marker(file, marker, start + 1, stop)
+                yield Record(state, event_id, body, start, end)
+            start = end
 
 
-def _unpack(data: bytes, marker: bytes, offset: int, stop: int) -> Generator[Record, None, int]:
-    """Yields the records in `data`, which starts at `offset` in its file, and returns how many bytes they take."""
-    at, size, header, unpack = 0, len(data), _HEADER.size, _HEADER.unpack_from
-    while at < size:
-        event_id, state = b"", 0
-        if at + header <= size:
-            found, state, id_size, body_size, checksum = unpack(data, at)
-            middle = at + header + id_size
-            end = middle + body_size
-            if size < end <= stop - offset and found == marker:
-                break
-            event_id = data[at + header : middle]
-            if end <= size and found == marker and crc32(body := data[middle:end], crc32(event_id, state)) == checksum:
-                yield Record(state, event_id, body, offset + at, offset + end)
-                at = end
-                continue
-        end = data.find(marker, at + 1)
-        if end < 0 and offset + size < stop:
-            break
-        end = size if end < 0 else end
-        yield Record(DAMAGED, event_id, bytes([state]), offset + at, offset + end)
-        at = end
-    return at
+def _seek_marker(file: BinaryIO, marker: bytes, start: int, stop: int) -> int:
+    file.seek(start)
+    found = file.read(stop - start).find(marker)
+    return file.seek(stop if found < 0 else start + found)
 
 
 class Tally(msgspec.Struct):

@@ -12,7 +12,7 @@ from wake_collector.intake.seen import fingerprint
 from wake_collector.intake.spans import Span, Spans
 from wake_collector.log.note import NoteSigner
 from wake_collector.record.canonical import Unloggable, signed_bytes
-from wake_collector.record.entry import Entry, encode_entry
+from wake_collector.record.entry import Entry, encode_entry, parse_entry
 from wake_collector.record.redaction import redact, redact_value
 from wake_collector.record.signing import set_digest
 
@@ -130,7 +130,7 @@ class Notary:
         self._redact(event)
         entry = self._as_it_stands(event, valid=False)
         # An entry has no field for the reason, since checking it again usually gives it. Otherwise it is noted.
-        if self._trust.current.fault(entry) != reason:
+        if self._trust.current.fault(parse_entry(encode_entry(entry)[0])) != reason:
             event.attributes[events.INVALID_REASON] = reason
             entry = self._as_it_stands(event, valid=False)
         return entry
@@ -150,10 +150,6 @@ class Notary:
 
     def _as_it_stands(self, event: Event, *, valid: bool, signed: bytes | None = None) -> Entry:
         attributes = event.attributes
-        signature, signer, certificate = (
-            value if isinstance(value := attributes.get(key), str) else ""
-            for key in (events.SIGNATURE, events.SIGNER, events.CERTIFICATE)
-        )
         return Entry(
             signed=signed or signed_bytes(event),
             attributes=attributes,
@@ -162,12 +158,16 @@ class Notary:
             start_ns=event.start_ns,
             end_ns=event.end_ns,
             payload=event.payload,
-            signature=signature,
-            signer=signer,
-            certificate=certificate,
+            signature=_text(attributes.get(events.SIGNATURE)),
+            signer=_text(attributes.get(events.SIGNER)),
+            certificate=_text(attributes.get(events.CERTIFICATE)),
             received_ns=self._received_ns,
             valid=valid,
         )
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
 
 
 def _worded(reason: str) -> str:

@@ -49,54 +49,54 @@ class _Span(_Message):
     attributes: tuple[_Pair, ...] = ()
 
 
-class _Scope(_Message):
-    spans: tuple[msgspec.Raw, ...] = ()
+class _Scope[T](_Message):
+    spans: tuple[T, ...] = ()
 
 
-class _Resource(_Message):
-    scope_spans: tuple[_Scope, ...] = ()
+class _Resource[T](_Message):
+    scope_spans: tuple[_Scope[T], ...] = ()
 
 
-class _Request(_Message):
-    resource_spans: tuple[_Resource, ...] = ()
+class _Request[T](_Message):
+    resource_spans: tuple[_Resource[T], ...] = ()
 
 
-_decode_request = msgspec.json.Decoder(_Request).decode
 # Not strict, since OTLP writes 64-bit integers, NaN and the infinities as strings.
+_decode_whole = msgspec.json.Decoder(_Request[_Span], strict=False).decode
+_decode_outline = msgspec.json.Decoder(_Request[msgspec.Raw]).decode
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
 
 
 def read_json(body: bytes) -> Spans:
-    """Each span is decoded alone, so that a bad one costs only itself."""
+    request: _Request[_Span] | _Request[msgspec.Raw]
     try:
-        request = _decode_request(body)
+        request = _decode_whole(body)
     except _FAULTS:
+        # Each span is then decoded alone, so that a bad one costs only itself.
         try:
-            request = _decode_request(_as_unicode(body))
+            request = _decode_outline(_as_unicode(body))
         except _FAULTS as error:
             raise BadRequest(f"the body is not an OTLP trace request in JSON: {error}") from None
-    encoded = [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
+    encoded: list[Any] = [
+        span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans
+    ]
     if len(encoded) > MAX_SPANS:
         raise TooManySpans
     spans = Spans([], [])
     for each in encoded:
         try:
-            spans.read.append(_span(each))
+            spans.read.append(_span(each if isinstance(each, _Span) else _decode_span(each)))
         except (*_FAULTS, TooDeep) as error:
             spans.unreadable.append(str(error))
     return spans
 
 
-def _as_unicode(text: bytes) -> str:
+def _as_unicode(text: bytes) -> bytes:
     """JavaScript writes half of a cut emoji as a lone surrogate. That, like a stray byte, becomes U+FFFD."""
-    return _SURROGATES.sub(lambda found: found[1] or "\ufffd", text.decode("utf-8-sig", "replace"))
+    return _SURROGATES.sub(lambda found: found[1] or "\ufffd", text.decode("utf-8-sig", "replace")).encode()
 
 
-def _span(encoded: msgspec.Raw) -> Span:
-    try:
-        span = _decode_span(encoded)
-    except _FAULTS:
-        span = _decode_span(_as_unicode(bytes(encoded)))
+def _span(span: _Span) -> Span:
     ids = span.trace_id.lower(), span.span_id.lower()
     times = span.start_time_unix_nano, span.end_time_unix_nano
     event = Event(span.name or "", *ids, *times, {}, None, (span.parent_span_id or "").lower())

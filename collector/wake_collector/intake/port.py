@@ -27,6 +27,7 @@ MAX_BODY_BYTES = 32 << 20
 """Once decompressed."""
 MAX_HELD_BYTES = 128 << 20
 """Of unanswered requests: this much from gateways, and as much again from all other senders."""
+MAX_SENDER_HELD_BYTES = 48 << 20
 MAX_HEADER_BYTES = 32 << 10
 BODY_SECONDS = 60.0
 WARN_SECONDS = 10.0
@@ -51,6 +52,7 @@ class Port:
         # Gateways have a thread and memory of their own, so that no flood from agents can starve them.
         self._threads = {is_gateway: ThreadPoolExecutor(1) for is_gateway in (True, False)}
         self._held = Counter[bool]()
+        self._held_by = Counter[str]()
         self._warned: dict[str, float] = {}
         metrics.HELD_BYTES.set_function(self._held.total)
         metrics.READY.set_function(lambda: ledger.problem is None)
@@ -99,7 +101,7 @@ class Port:
         except Unavailable as error:
             raise Refusal(503, str(error), 1) from None
         finally:
-            self._held[sender.is_gateway] -= sum(map(len, chunks))
+            self._hold(sender, -sum(map(len, chunks)))
         return self._account(judgement, logged)
 
     async def _receive(self, request: web.Request, sender: Sender, chunks: list[bytes]) -> None:
@@ -111,8 +113,7 @@ class Port:
                         return
                     chunks.append(chunk)
                     size += len(chunk)
-                    self._held[sender.is_gateway] += len(chunk)
-                    if self._held[sender.is_gateway] > MAX_HELD_BYTES:
+                    if not self._hold(sender, len(chunk)):
                         raise Refusal(503, "the collector has too much to log just now", 1)
         except TimeoutError:
             raise Refusal(408, f"the body took more than {BODY_SECONDS:.0f} seconds to arrive") from None
@@ -121,6 +122,17 @@ class Port:
         finally:
             metrics.BYTES.inc(size)
         raise Refusal(413, f"a request holds at most {MAX_BODY_BYTES >> 20} MiB: send smaller batches")
+
+    def _hold(self, sender: Sender, size: int) -> bool:
+        """Counts bytes in or out, and says whether there is room for them."""
+        self._held[sender.is_gateway] += size
+        if sender.name and not sender.is_gateway:
+            self._held_by[sender.name] += size
+            if not self._held_by[sender.name]:
+                del self._held_by[sender.name]
+            elif self._held_by[sender.name] > MAX_SENDER_HELD_BYTES:
+                return False
+        return self._held[sender.is_gateway] <= MAX_HELD_BYTES
 
     def _judge(self, read: Callable[[bytes], Spans], chunks: list[bytes], sender: Sender) -> Judgement:
         # Requests that were let in side by side are held to the rate here, one after another.

@@ -11,6 +11,7 @@ from copy import copy, deepcopy
 import psutil
 import pytest
 
+from tests.support.bucket import s3  # noqa: F401
 from tests.support.collector import WAKE, Site, make_event, request_of
 from tests.support.ports import free_port, wait_for
 
@@ -105,3 +106,20 @@ def test_what_stops_start_up_is_named(site, tmp_path_factory):
     assert "has format 2. Upgrade Wake" in fails_to_start(other.folder)
     shutil.rmtree(other.home)
     assert "Run `wake init`" in fails_to_start(other.folder)
+
+
+def test_on_a_bucket_a_second_collector_stands_by_unasked_and_takes_over_knowing_every_event(tmp_path, s3):  # noqa: F811
+    bucket = f'[log]\nurl = "s3://{s3.bucket}/collectors"'
+    with Site(tmp_path / "first", bucket) as first:
+        for shared in ("keys", "public"):
+            shutil.copytree(first.home / shared, tmp_path / "second" / ".wake" / shared)
+        second = Site(tmp_path / "second", bucket).start(until="standing by")
+        try:
+            assert second.http.get(f"{second.url}/healthz").status_code == 503
+            first.send(event := make_event(payload=b"x" * 70_000))
+            assert first.stop() == 0
+            wait_for(lambda: second.http.get(f"{second.url}/healthz").is_success)
+            second.send(event, make_event())
+        finally:
+            second.stop()
+    assert [entry.valid for entry in second.entries()] == [True, True]

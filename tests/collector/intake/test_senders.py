@@ -1,5 +1,7 @@
 """A real `wake collector` that asks for credentials, as it does off loopback."""
 
+import contextlib
+import socket
 import ssl
 
 import httpx
@@ -98,3 +100,21 @@ def test_a_rate_allows_a_burst_then_refills_and_forgets_quiet_senders():
     for second in range(20, 3 * rates.SWEEP_SENDERS):
         limits.charge(str(second), second, events=1)
     assert len(limits._paid_until) < rates.SWEEP_SENDERS
+
+
+def test_a_sender_that_stalls_large_requests_takes_no_room_from_another(site):
+    token, size = issue_token(site.config, "support/stalled").text, 30 << 20
+    head = f"POST /v1/traces HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: {size + 1}\r\n"
+    tls = ssl.create_default_context(cafile=site.folder / "ca.pem")
+    with contextlib.ExitStack() as stalled:
+        for _ in range(2):
+            connection = tls.wrap_socket(
+                socket.create_connection(("127.0.0.1", site.port)), server_hostname="127.0.0.1"
+            )
+            stalled.enter_context(connection).sendall(
+                f"{head}authorization: Bearer {token}\r\n\r\n".encode() + bytes(size)
+            )
+            wait_for(lambda: site.metric("wake_collector_held_bytes") == size)
+        assert b" 503 " in connection.recv(100)
+        assert post_as(site, "support", make_event()).is_success
+    wait_for(lambda: site.metric("wake_collector_held_bytes") == 0)
