@@ -30,6 +30,7 @@ from wake.quarantine import Quarantine
 pytestmark = pytest.mark.anyio
 
 LOOK = "mcp__crm__look"
+COPIES = [f"C{number}" for number in range(5)]
 SUBAGENTS = {name: AgentDefinition(name, f"You are the {name}.") for name in ("researcher", "checker")}
 
 
@@ -218,9 +219,9 @@ async def test_subagents_are_instances_with_lineage_a_task_and_an_answer(support
     assert write["wake.memory.origins"] == ["agent:support", "agent:support/researcher", "user"]
 
 
-async def test_copies_calling_one_tool_with_the_same_arguments_each_get_their_own_link(support):
-    copies = [f"C{number}" for number in range(5)]
-    together = asyncio.Barrier(5)
+async def ask_five_copies_at_once(support):
+    """Each calls the same tool with the same arguments."""
+    together = asyncio.Barrier(len(COPIES))
 
     async def hold(input, *_):
         # All five calls then wait to run at once.
@@ -232,15 +233,19 @@ async def test_copies_calling_one_tool_with_the_same_arguments_each_get_their_ow
         if request.step:
             return [say("The same long answer, word for word.")]
         task = task_of(request)
-        return [use(LOOK, {"q": "same"}, f"look_{task}")] if task else [delegate(copy) for copy in copies]
+        return [use(LOOK, {"q": "same"}, f"look_{task}")] if task else [delegate(copy) for copy in COPIES]
 
+    await support.ask(script, hooks={"PreToolUse": [HookMatcher(hooks=[hold])]})
+
+
+async def test_copies_making_the_same_call_each_get_their_own_link(support):
     async def inside(_):
         return links.headers()["wake-parents"]
 
     support.inside = inside
-    await support.ask(script, hooks={"PreToolUse": [HookMatcher(hooks=[hold])]})
+    await ask_five_copies_at_once(support)
     events = support.events()
-    for copy in copies:
+    for copy in COPIES:
         call = support.call(f"look_{copy}")
         assert (call.instance, call.payload["output"][0]["text"]) == (f"support/researcher#{copy}", call.id)
     for event in (event for event in events if event.instance):
@@ -251,6 +256,54 @@ async def test_without_the_servers_help_a_call_is_matched_by_name_and_arguments(
     monkeypatch.setattr("wake.claude_agent_sdk.agent.note_tool_use", lambda request, proceed: proceed(request))
     await support.ask(look_once)
     assert support.ran[0][1]["wake-parents"] == support.call("t1").id
+
+    async def inside(_):
+        Memory(support.claude).write("notes", "x", "checked")
+
+    support.inside = inside
+    await ask_five_copies_at_once(support)
+    first = support.events("memory_write")[0]
+    assert (first.agent, first.instance) == ("support/researcher", None)
+
+
+async def test_a_message_to_a_subagent_at_work_feeds_the_step_that_reads_it(support):
+    sent = threading.Event()
+
+    def script(request):
+        if task_of(request):
+            assert sent.wait(PATIENCE)
+            return [say("Report.")] if request.step else [use(LOOK, {"q": "x"})]
+        if request.step == 1:
+            agent_id = re.search(r"agentId: (\w+)", request.results[0])[1]
+            return [use("SendMessage", {"to": agent_id, "message": "Hurry", "summary": "hurry"}, "M")]
+        if request.step:
+            sent.set()
+        return [say("Noted.")] if request.step else [delegate("A", background=True)]
+
+    await support.ask(script, tools=["Agent", "SendMessage"], allowed_tools=["Agent", "SendMessage", LOOK])
+    _, message, _ = support.events("agent_message")
+    assert (message.instance, message.parents) == ("support/researcher#A", {support.call("M").id})
+    assert [message.id in event.parents for event in support.events("model_call") if event.instance] == [False, True]
+
+
+async def test_a_subagent_that_another_process_started_is_recorded_and_can_be_halted(support, brake):
+    agent_ids = []
+
+    def script(request):
+        if task_of(request):
+            return [use(LOOK, {"q": "x"}, "t1")] if request.step == 1 else [say("Report.")]
+        agent_ids.extend(re.findall(r"agentId: (\w+)", "".join(request.results)))
+        if "Where is" in request.latest and request.step:
+            return [use("SendMessage", {"to": agent_ids[0], "message": "Again", "summary": "again"}, "M")]
+        return [say("Noted.")] if request.step else [delegate("A")]
+
+    settings = {"tools": ["Agent", "SendMessage"], "allowed_tools": ["Agent", "SendMessage", LOOK]}
+    await support.ask(script, **settings)
+    support.claude = WakeClaudeAgent(support.recorder, support.claude.quarantine)
+    brake.stop("support/researcher#A")
+    await support.ask(script, resume=support.messages[-1].session_id, **settings)
+    assert support.ran == []
+    assert (support.call("t1").kind, support.call("t1").instance) == ("denied", "support/researcher#A")
 
 
 async def test_a_later_turn_continues_from_the_last_and_a_received_link_moves_it_to_that_trace(support):

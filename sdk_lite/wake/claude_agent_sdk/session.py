@@ -22,6 +22,7 @@ from wake.runs import MAX_NAME_CHARACTERS, USER, Run
 from wake.scope import Received, current
 
 MAX_OPEN_USES: Final = 4096
+SEND_MESSAGE: Final = "SendMessage"
 
 Scope = Run | Call | Received | None
 
@@ -42,6 +43,8 @@ class Session:
         self._by_use: dict[str, Conversation] = {}
         self._by_agent_id: dict[str, Conversation] = {}
         self._working: set[Conversation] = set()
+        # Subagents that another process started, which only their next message says the instance of.
+        self._revived: list[tuple[Use, dict[str, Any]]] = []
 
     @property
     def busy(self) -> bool:
@@ -113,6 +116,11 @@ class Session:
         for use in list(self.uses.values()):
             if use.subagent_type and not use.refusal:
                 yield f"{self.receiver(use)}#{use.id}"
+        quarantine = self._adapter.quarantine
+        if f"tool:{SEND_MESSAGE}" in self.origins and quarantine and not isinstance(rules := quarantine.rules(), str):
+            # A message can revive an instance that this process never saw start.
+            stopped = [*(halt.agents for halt in rules.halts), *(rule.lock for rule in rules.quarantines)]
+            yield from (name for names in stopped for name in names if name.startswith(f"{self.main.run.agent}/"))
 
     def _open(self, run: Run, id: str, tool: str, input: dict[str, Any]) -> Use:
         if len(self.uses) >= MAX_OPEN_USES:
@@ -133,9 +141,10 @@ class Session:
             return self.main
         if started_by not in self._by_use:
             if use := self.uses.get(started_by):
-                self._start(use, {})
+                self._start(use, {}, started_by)
+            elif len(self._revived) == 1:
+                self._start(*self._revived.pop(), started_by)
             else:
-                # Another process started it, and this one resumed the session.
                 self._by_use[started_by] = Conversation(self.any_instance(self._name("resumed")))
         return self._by_use[started_by]
 
@@ -159,7 +168,7 @@ class Session:
             use.started.in_background |= details.get("status") == "async_launched"
             if not use.started.in_background:
                 self._finish(use.started, result.content, "failed" if result.is_error else "completed")
-        elif use.tool == "SendMessage" and not result.is_error:
+        elif use.tool == SEND_MESSAGE and not result.is_error:
             to = str(use.input.get("to"))
             if receiver := self.main if to == "main" else self._by_agent_id.get(to):
                 receiver.tell(conversation, use.input.get("message"), use.call.step)
@@ -171,8 +180,12 @@ class Session:
         elif subtype == "task_started":
             use = self.uses.get(data.get("tool_use_id", ""))
             # A shell command left in the background is a task too.
-            if use and not use.started and (use.subagent_type or data.get("subagent_type")):
-                self._start(use, data)
+            if use is None or use.started or not (use.subagent_type or data.get("subagent_type")):
+                return
+            if use.tool == SEND_MESSAGE and data.get("task_id") not in self._by_agent_id:
+                self._revived.append((use, data))
+            else:
+                self._start(use, data, use.id)
         elif subagent := self._by_agent_id.get(data.get("task_id", "")):
             patch = data.get("patch") or {}
             subagent.in_background |= bool(patch.get("is_backgrounded"))
@@ -182,18 +195,18 @@ class Session:
                 # No notification need follow.
                 self._finish(subagent, None, "stopped")
 
-    def _start(self, use: Use, task: dict[str, Any]) -> None:
+    def _start(self, use: Use, task: dict[str, Any], instance_id: str) -> None:
         """A tool use has started a subagent, or resumed one, which stays the instance that it was."""
         asker = use.asker or self._by_agent_id.get(use.agent_id or "", self.main)
         if subagent := self._by_agent_id.get(task.get("task_id", "")):
             subagent.run.trace = asker.run.trace
         else:
             name = self._name(task.get("subagent_type") or use.subagent_type)
-            subagent = Conversation(self._adapter.start(use.call, name, use.id))
+            subagent = Conversation(self._adapter.start(use.call, name, instance_id))
             subagent.run.opening, subagent.run.call = (), None
         if agent_id := task.get("task_id"):
             self._by_agent_id[agent_id] = subagent
-        use.started = self._by_use[use.id] = subagent
+        use.started = self._by_use[instance_id] = subagent
         self._working.add(subagent)
         subagent.asker, subagent.in_background, subagent.said = asker, bool(task.get("is_backgrounded")), ""
         subagent.tell(asker, task.get("prompt", use.input.get("prompt")), use.call.step)
