@@ -7,7 +7,7 @@ from collections import OrderedDict
 import msgspec
 
 from wake_gateway.identity.binding import DPOP, Binding, ClaimProof, binding_of, check_proof
-from wake_gateway.identity.caller import Caller, Presented
+from wake_gateway.identity.caller import Caller, Presented, Unidentified
 from wake_gateway.identity.certificates import read_chain, verify_svid
 from wake_gateway.identity.headers import API_KEY, AUTHORIZATION, PROXY_AUTHORIZATION, find_token
 from wake_gateway.identity.issuers import Issuers
@@ -19,6 +19,7 @@ MAX_REMEMBERED_BYTES = 128 << 20
 """Room for some 40,000 callers with tokens of the usual size."""
 _ENTRY_BYTES = 2048
 _NAME_BYTES = 100
+_SWEEP = 4
 
 _Credentials = tuple[bytes | None, bytes | None, bytes | None, tuple[bytes, ...]]
 
@@ -60,7 +61,9 @@ class Callers:
         token = found.token
         if token is None:
             if not presented.chain:
-                raise found.otherwise
+                raise found.otherwise or Unidentified(
+                    "missing", "it sent neither a token, as `Authorization: Bearer`, nor an X.509-SVID"
+                )
             return self._prove_svid(presented.chain)
         # The only wait comes first, so that no key or root can be withdrawn between its use and the remembering.
         issuer = await self._issuers.verify(token)
@@ -86,14 +89,16 @@ class Callers:
         return _Known(caller, peer.expires, Binding())
 
     def _remember(self, credentials: _Credentials, known: _Known) -> None:
+        # Each newcomer looks over a few of the others, so memory follows the live callers and no call pays for a sweep.
+        for _ in range(min(_SWEEP, len(self._known))):
+            first, other = next(iter(self._known.items()))
+            self._known.move_to_end(first)
+            if other.expires <= time.time():
+                self._bytes -= _size(*self._known.popitem())
         if replaced := self._known.pop(credentials, None):
             self._bytes -= _size(credentials, replaced)
         self._known[credentials] = known
         self._bytes += _size(credentials, known)
-        # Two expired ones go for each that comes, so memory follows the live callers and no call pays for a sweep.
-        for _ in range(2):
-            if self._known and next(iter(self._known.values())).expires <= time.time():
-                self._bytes -= _size(*self._known.popitem(last=False))
         while self._bytes > MAX_REMEMBERED_BYTES:
             self._bytes -= _size(*self._known.popitem(last=False))
 

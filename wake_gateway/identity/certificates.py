@@ -41,6 +41,12 @@ class Credential(msgspec.Struct, frozen=True, eq=False):
             raise ValueError("the certificate is not an X.509-SVID, which has one URI, a SPIFFE ID")
         return cls(spiffe_id, key, tuple(chain), key_pem(key) + chain_pem(chain), _expiry(chain))
 
+    def chains_to(self, roots: Roots) -> bool:
+        """Whether or not it is in date."""
+        leaf = self.chain[0]
+        at = min(max(datetime.now(UTC), leaf.not_valid_before_utc), leaf.not_valid_after_utc)
+        return _path(self.chain, roots.get(trust_domain_of(self.spiffe_id), ()), at, _CLIENT_POLICY) is not None
+
 
 class Peer(msgspec.Struct, frozen=True):
     spiffe_id: str
@@ -85,19 +91,30 @@ def read_chain(chain: Sequence[bytes]) -> tuple[list[x509.Certificate], str | No
 
 def verify_svid(chain: Sequence[bytes], roots: Roots, *, server: bool = False) -> Peer:
     """Who holds this chain, as of now."""
-    (leaf, *intermediates), spiffe_id = read_chain(chain)
+    certificates, spiffe_id = read_chain(chain)
     if spiffe_id is None:
         raise Unidentified("certificate", "the certificate is not an X.509-SVID, which has one URI, a SPIFFE ID")
     trusted = roots.get(trust_domain_of(spiffe_id))
     if not trusted:
         raise Unidentified("certificate", f"the trust domain of {spiffe_id} is not trusted here")
-    builder = verification.PolicyBuilder().store(verification.Store(list(trusted))).time(datetime.now(UTC))
-    builder = builder.extension_policies(ca_policy=_CA_POLICY, ee_policy=_SERVER_POLICY if server else _CLIENT_POLICY)
-    try:
-        path = builder.build_client_verifier().verify(leaf, intermediates).chain
-    except (verification.VerificationError, *UNREADABLE):
-        raise Unidentified("certificate", f"the SVID of {spiffe_id} is not valid under its trust bundle") from None
+    path = _path(certificates, trusted, datetime.now(UTC), _SERVER_POLICY if server else _CLIENT_POLICY)
+    if path is None:
+        raise Unidentified("certificate", f"the SVID of {spiffe_id} is not valid under its trust bundle")
     return Peer(spiffe_id, _expiry(path))
+
+
+def _path(
+    chain: Sequence[x509.Certificate],
+    roots: Sequence[x509.Certificate],
+    at: datetime,
+    leaf_policy: verification.ExtensionPolicy,
+) -> list[x509.Certificate] | None:
+    try:
+        builder = verification.PolicyBuilder().store(verification.Store(list(roots))).time(at)
+        builder = builder.extension_policies(ca_policy=_CA_POLICY, ee_policy=leaf_policy)
+        return builder.build_client_verifier().verify(chain[0], list(chain[1:])).chain
+    except (verification.VerificationError, *UNREADABLE):
+        return None
 
 
 def _expiry(chain: Iterable[x509.Certificate]) -> float:

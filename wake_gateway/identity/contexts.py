@@ -2,7 +2,7 @@
 
 import contextlib
 import ssl
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -65,18 +65,19 @@ def listener(keyring: Keyring, pem: Callable[[], bytes], more_roots: Callable[[]
 
 
 def control(keyring: Keyring) -> ssl.SSLContext:
-    def show_owner_the_local_svid(connection: ssl.SSLObject, server_name: str | None, _: object) -> None:
-        if server_name == OWNER_SERVER_NAME:
-            connection.context = for_owner()
+    """A connection starts as the owner's, so that nothing which SPIRE supplies can stand in the owner's way."""
 
-    def build(pem: bytes) -> ssl.SSLContext:
-        context = server_context(pem, _all({**keyring.roots, **keyring.local_roots}), ssl.CERT_REQUIRED)
-        context.sni_callback = show_owner_the_local_svid
+    def turn_to_spire(connection: ssl.SSLObject, server_name: str | None, _: object) -> None:
+        if server_name != OWNER_SERVER_NAME:
+            connection.context = for_others()
+
+    def build(pem: bytes, roots: Roots) -> ssl.SSLContext:
+        context = server_context(pem, _all({**roots, **keyring.local_roots}), ssl.CERT_REQUIRED)
+        context.sni_callback = turn_to_spire
         return context
 
-    for_owner = _latest(lambda: build(keyring.local().pem), keyring.local)
-    for_others = _latest(lambda: build(keyring.own().pem), lambda: (keyring.own(), keyring.roots))
-    return Following(ssl.PROTOCOL_TLS_SERVER, for_others)
+    for_others = _latest(lambda: build(keyring.own().pem, keyring.roots), lambda: (keyring.own(), keyring.roots))
+    return Following(ssl.PROTOCOL_TLS_SERVER, _latest(lambda: build(keyring.local().pem, {}), keyring.local))
 
 
 def by_spiffe_id(keyring: Keyring, ids: Callable[[], tuple[str, ...]], roots: Callable[[], Roots]) -> ssl.SSLContext:
@@ -108,7 +109,7 @@ def _system_context() -> ssl.SSLContext:
     return context
 
 
-def _latest(build: Callable[[], ssl.SSLContext], inputs: Callable[[], Hashable]) -> Callable[[], ssl.SSLContext]:
+def _latest(build: Callable[[], ssl.SSLContext], inputs: Callable[[], object]) -> Callable[[], ssl.SSLContext]:
     """`build`, run again only when its inputs have changed."""
     built: tuple[object, ssl.SSLContext] | None = None
 

@@ -13,7 +13,7 @@ from wake_gateway.identity.jwks import KeySet
 from wake_gateway.identity.keyring import Keyring
 from wake_gateway.identity.keys import Key, key_of
 from wake_gateway.identity.local import ISSUER
-from wake_gateway.identity.tokens import Claims, Jwt, audiences_of
+from wake_gateway.identity.tokens import Claims, Jwt
 
 CLOCK_SKEW_SECONDS = 60
 """How early a token may come. None is taken late."""
@@ -58,7 +58,7 @@ class Issuers:
 
 
 def _check_claims(claims: Claims, audience: str) -> None:
-    if audience not in audiences_of(claims):
+    if audience not in claims.audiences:
         raise wrong_audience({audience})
     if claims.exp is None:
         raise Unidentified("no-expiry", "the token has no exp, and would never expire")

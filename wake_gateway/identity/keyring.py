@@ -42,7 +42,7 @@ class Keyring:
         self.jwt_keys: Mapping[str, tuple[Key, ...]] = {}
         self._local: Credential | None = None
         self._renew_at = 0.0
-        self._supplied: Credential | None = None
+        self._supplied: tuple[Credential, Roots] | None = None
         self._published: Credential | None = None
         self._source_fault: str | None = None
         self._publish_fault: str | None = None
@@ -77,7 +77,7 @@ class Keyring:
 
     def own(self) -> Credential:
         """What to present in TLS. Until SPIRE first answers, the local SVID stands in so that ports can open."""
-        return self._supplied or self.local()
+        return self._supplied[0] if self._supplied else self.local()
 
     def ids_of(self, role: Role) -> tuple[str, ...]:
         own = self.own().spiffe_id
@@ -88,7 +88,7 @@ class Keyring:
         """An SVID whose roots are in public/, so that whatever it signs can be checked."""
         credential = self._published if self.config.identity.uses_spire else self.local()
         if credential is None:
-            raise WakeError(self._publish_fault or self._source_fault or "the Workload API has given no SVID yet")
+            raise WakeError(self._publish_fault or self._source_fault or "no SVID has come yet")
         if credential.expires <= time.time():
             ended = time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(credential.expires))
             raise WakeError(f"the SVID of {credential.spiffe_id} expired at {ended}, and no new one has come")
@@ -132,20 +132,25 @@ class Keyring:
             return f"identity: {TRUST_DOMAIN} is the local trust domain's name, and SPIRE's must have another"
         domain = trust_domain_of(supply.credentials[0].spiffe_id)
         withdrawn = _lost(self.roots, supply.roots) or _lost(self.jwt_keys, supply.jwt_keys)
-        self._supplied = supply.choose(ids_of(self.role, self.config.identity, domain))
         self.roots, self.jwt_keys = supply.roots, supply.jwt_keys
-        self._changed.set()
         if withdrawn:
             self._on_removal()
+        credential = supply.choose(ids_of(self.role, self.config.identity, domain))
+        # An SVID's file may be renewed before the bundle's, and what it signed meanwhile would be logged as invalid.
+        if not credential.chains_to(supply.roots):
+            return f"identity: the SVID of {credential.spiffe_id} does not chain to the bundle that came with it"
+        self._supplied = (credential, supply.roots)
+        self._changed.set()
         return None
 
     async def _keep_published(self) -> None:
         while await self._changed.wait():
             self._changed.clear()
-            if (credential := self._supplied) is None:
+            if self._supplied is None:
                 continue
+            credential, roots = self._supplied
             try:
-                await asyncio.to_thread(self._publish, credential, self.roots)
+                await asyncio.to_thread(self._publish, credential, roots)
                 self._published, self._publish_fault = credential, None
             except (OSError, WakeError) as error:
                 self._publish_fault = f"can't add the trust bundle to {self.config.home / 'public'}: {error}"

@@ -50,7 +50,7 @@ def expect_spiffe_id(context: ssl.SSLContext, spiffe_ids: Collection[str]) -> ss
         if len(uris) != 1 or uris[0] not in spiffe_ids:
             found, wanted = " and ".join(uris) or "no SPIFFE ID", " or ".join(spiffe_ids)
             error = ssl.SSLCertVerificationError(ssl.SSL_ERROR_SSL, f"the server has {found}, not {wanted}")
-            error.verify_message = error.args[1]
+            error.reason = error.verify_message = error.args[1]
             raise error
 
     class CheckedObject(ssl.SSLObject):

@@ -31,9 +31,16 @@ class Header(msgspec.Struct, frozen=True):
     crit: Any = None
 
 
-class Claims(msgspec.Struct, frozen=True):
-    iss: str | None = None
+class Addressed(msgspec.Struct, frozen=True):
     aud: str | tuple[str, ...] = ()
+
+    @property
+    def audiences(self) -> tuple[str, ...]:
+        return (self.aud,) if isinstance(self.aud, str) else self.aud
+
+
+class Claims(Addressed, frozen=True):
+    iss: str | None = None
     exp: UnixTime | None = None
     nbf: UnixTime = 0
     sub: Any = None
@@ -89,10 +96,6 @@ def read_jwt[C](text: bytes, claims: type[C]) -> Jwt[C]:
         raise Unidentified("malformed", f"the JWT can't be read: {error}") from None
     except (ValueError, RecursionError):
         raise Unidentified("malformed", "the JWT can't be read: a part of it is not JSON in base64url") from None
-
-
-def audiences_of(claims: Claims) -> tuple[str, ...]:
-    return (claims.aud,) if isinstance(claims.aud, str) else claims.aud
 
 
 def identifier(claim: object) -> str | None:

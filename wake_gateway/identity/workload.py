@@ -73,6 +73,8 @@ def _connect(socket: str) -> WorkloadApiClient:
 
 def _supply(context: X509Context) -> Supply:
     credentials = tuple(Credential.of(svid.private_key, svid.cert_chain) for svid in context.x509_svids)
+    if not credentials:
+        raise ValueError("its answer holds no SVID")
     bundles = context.x509_bundle_set.bundles
     return Supply(credentials, {bundle.trust_domain.name: tuple(bundle.x509_authorities) for bundle in bundles})
 

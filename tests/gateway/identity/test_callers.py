@@ -157,6 +157,8 @@ async def test_a_bad_token_for_wake_is_never_passed_over(config, identity):
     assert await refusal(identity, presenting()) == "missing"
     assert await refusal(identity, presenting(expired, x_api_key=good)) == "expired"
     assert await refusal(identity, presenting(expired, leaf)) == "expired"
+    assert await refusal(identity, presenting(IDP.token("billing", exp="soon"), leaf)) == "malformed"
+    assert await refusal(identity, presenting(IDP.token("billing", more="x" * 40_000), leaf)) == "too-large"
     assert await refusal(identity, presenting(good, proxy_authorization="Basic !")) == "malformed"
     assert await refusal(identity, presenting(leaf=leaf, authorization=f"Bearer a, Bearer {good}")) == "malformed"
     assert await refusal(identity, presenting(good, Ca().issue("/agent/billing"))) == "certificate"
@@ -223,11 +225,23 @@ def test_ten_thousand_callers_are_remembered_and_none_suspends(tmp_path):
     )
 
 
-def test_the_oldest_callers_are_forgotten_past_the_limit(tmp_path, monkeypatch):
+def test_callers_are_forgotten_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(callers, "MAX_REMEMBERED_BYTES", 50_000)
     config = configure(tmp_path)
     identity = Identity(config)
     fleet = [presenting(issue_token(config, f"agent-{n}").text) for n in range(50)]
     first = [identified_at_once(identity, presented) for presented in fleet]
     assert identified_at_once(identity, fleet[-1]) is first[-1]
-    assert identified_at_once(identity, fleet[0]) is not first[0]
+    again = [identified_at_once(identity, presented) for presented in fleet]
+    assert [caller.name for caller in again] == [caller.name for caller in first]
+    assert len(set(first) & set(again)) < 25
+
+
+def test_expired_callers_are_forgotten_even_behind_a_lasting_one(tmp_path, monkeypatch):
+    config = configure(tmp_path)
+    identity, start = Identity(config), time.time()
+    identified_at_once(identity, presenting(issue_token(config, "lasting").text))
+    for minute in range(100):
+        monkeypatch.setattr(time, "time", lambda now=start + 60 * minute: now)
+        identified_at_once(identity, presenting(issue_token(config, "brief", ttl=30).text))
+    assert len(identity._callers._known) == 2

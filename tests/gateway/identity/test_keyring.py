@@ -162,6 +162,12 @@ async def test_files_are_followed_and_a_half_done_renewal_changes_nothing(tmp_pa
         assert identity.svid().chain == first.certificates
         (tmp_path / "key.pem").write_bytes(second.key_pem)
         await holds(identity, second)
+        third = (next_ca := Ca()).issue("/gw")
+        write_files(tmp_path, ca, third)
+        await until(lambda: "does not chain to the bundle" in caplog.text)
+        assert identity.svid().chain == second.certificates
+        write_files(tmp_path, next_ca, third)
+        await holds(identity, third)
 
 
 async def test_only_listed_operators_operate_and_only_on_the_real_gateway(tmp_path, spire):
