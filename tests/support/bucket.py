@@ -28,10 +28,10 @@ def find_program(name, package):
 
 
 class S3Server:
-    """`environment` sends any AWS client to this server, with its credentials, and nowhere else."""
+    """`environment` sends any AWS client to this server and nowhere else. `bucket` is under object lock."""
 
     def __init__(self, port):
-        self.pid = None
+        self.pid = self.bucket = None
         self.environment = {
             "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{port}",
             "AWS_ACCESS_KEY_ID": secrets.token_hex(8),
@@ -62,7 +62,9 @@ class S3Server:
 
     def is_ready(self):
         with contextlib.suppress(BotoCoreError, ClientError):
-            return self.client.put_object(Bucket=self.make_bucket(locked=False), Key="ready", Body=b"ready")
+            self.bucket = self.bucket or self.make_bucket()
+            # A new master holds back further volumes for about 15 s. That wait belongs here, and not in a test.
+            return all(self.client.put_object(Bucket=self.bucket, Key=f"ready/{n}", Body=bytes(4096)) for n in range(3))
 
 
 @contextlib.contextmanager
@@ -109,13 +111,19 @@ def seaweedfs(folder):
             Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
+@contextlib.contextmanager
+def used_seaweedfs(folder):
     """The server, with this process and its children pointed at it."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
-        with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as server:
+        with seaweedfs(folder) as server:
             for name, value in server.environment.items():
                 patch.setenv(name, value)
             yield server
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with used_seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server

@@ -84,17 +84,18 @@ class FolderClaim:
         self._durable_folders: set[Path] = set()
         self._open_bundles: dict[Tile, int] = {}
 
-    def recover(self) -> None:
+    def recover(self, edge: Mapping[Tile, bytes]) -> None:
         for draft in (self._root / _DRAFTS).iterdir():
             draft.unlink()
         sync_folder(self._root.parent)
         if self.head is None:
             return
-        self.commit({}, {}, self.head)
+        # The edge may have been read from the very files that are about to be cleared away.
+        self.commit({}, edge, self.head)
         for level in range(ENTRIES, 8):
             self._clear_level(Tile.edge(level, self.head.size))
-        edge = Tile.edge(ENTRIES, self.head.size)
-        self._open_bundles = {each: (self._root / each.path).stat().st_size for each in self._folder.partials(edge)}
+        forms = self._folder.partials(Tile.edge(ENTRIES, self.head.size))
+        self._open_bundles = {each: (self._root / each.path).stat().st_size for each in forms}
 
     def commit(self, payloads: Mapping[str, bytes], tiles: Mapping[Tile, bytes], checkpoint: Checkpoint) -> None:
         self._place({**payloads, **{tile.path: content for tile, content in tiles.items()}})

@@ -17,8 +17,8 @@ class Claim(Protocol):
     # The newest checkpoint that any writer committed, or None in a place that holds no log yet.
     head: Checkpoint | None
 
-    def recover(self) -> None:
-        """Finishes or clears away an append that was interrupted. Called once `head` is known to be sound."""
+    def recover(self, edge: Mapping[Tile, bytes]) -> None:
+        """Finishes or clears away an interrupted append. `edge` is the partial tiles of `head`, proven to be sound."""
 
     def commit(self, payloads: Mapping[str, bytes], tiles: Mapping[Tile, bytes], checkpoint: Checkpoint) -> None:
         """Makes the files durable, and only then the checkpoint, which becomes `head`."""

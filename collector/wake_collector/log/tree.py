@@ -101,14 +101,21 @@ class Tree:
         """A partial tile may be gone because the log has grown since. Each later form starts with the same bytes."""
         if not tile.width:
             return b""
-        form = tile
-        while (content := self._storage.read(form.path, form.max_bytes)) is None:
-            head = self._storage.head(self._verifier) if form.width < WIDTH else None
-            later = Tile.at(tile.level, tile.number, head.size if head else 0)
-            if later.width <= form.width:
-                return None
-            form = later
-        return content if form is tile else tile.cut_from(content)
+        for form in self._forms(tile):
+            if (content := self._storage.read(form.path, form.max_bytes)) is not None:
+                return content if form == tile else tile.cut_from(content)
+        return None
+
+    def _forms(self, tile: Tile) -> Iterator[Tile]:
+        yield (form := tile)
+        while form.width < WIDTH and (head := self._storage.head(self._verifier)):
+            if (later := Tile.at(tile.level, tile.number, head.size)).width <= form.width:
+                break
+            yield (form := later)
+        # In a cache, or a copy of a running log, the checkpoint may lag behind the tiles.
+        if form.width < WIDTH:
+            yield Tile(tile.level, tile.number)
+            yield from (each for each in self._storage.partials(tile) if each.width > tile.width)
 
     def _blame(self, tile: Tile) -> LogDamaged:
         fault = "is missing" if self._current(tile) is None else "was changed: it doesn't match the checkpoint"

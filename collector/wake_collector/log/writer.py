@@ -37,12 +37,12 @@ class LogWriter:
             try:
                 self._claim = storage.claim(signer)
                 undo.callback(self._claim.close)
-                self._resume(storage)
+                edge = self._resume(storage)
             except LogDamaged as error:
                 advice = "Nothing was changed. Put back the true log and its key; docs/log.md tells how to start afresh"
                 message = f"refusing to write to the log at {storage}: {error}. {advice}"
                 raise LogDamaged(message, error.file, error.index) from None
-            self._claim.recover()
+            self._claim.recover(edge)
             self.checkpoint = self._claim.head or sign_checkpoint(signer, 0, EMPTY_ROOT)
             if self._claim.head is None:
                 self._claim.commit({}, {}, self.checkpoint)
@@ -87,7 +87,7 @@ class LogWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _resume(self, storage: Storage) -> None:
+    def _resume(self, storage: Storage) -> dict[Tile, bytes]:
         head = self._claim.head or Checkpoint(self._signer.name, 0, EMPTY_ROOT)
         tree = Tree(storage, self._signer.verifier, head, set())
         if self._anchor and (last := recall(self._anchor, self._signer.verifier)):
@@ -98,6 +98,9 @@ class LogWriter:
                 raise LogDamaged(f"it was rewritten: its entries don't start with {had}")
         self._edge = list(tree.edge)
         self._bundle = tree.bundle(head.size // WIDTH)
+        edge = {Tile.edge(level, head.size): row for level, row in enumerate(self._edge)}
+        edge[Tile.edge(ENTRIES, head.size)] = join_bundle(self._bundle)
+        return {tile: content for tile, content in edge.items() if tile.width}
 
     def _grow_bundles(self, entries: Sequence[bytes]) -> dict[Tile, bytes]:
         pending = [*self._bundle, *entries]

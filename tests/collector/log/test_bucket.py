@@ -51,14 +51,9 @@ def server(s3):  # noqa: F811
     return s3
 
 
-@pytest.fixture(scope="module")
-def locked_bucket(server):
-    return server.make_bucket()
-
-
 @pytest.fixture
-def place(server, locked_bucket, tmp_path):
-    return Place(server.client, locked_bucket, f"logs/{tmp_path.name}")
+def place(server, tmp_path):
+    return Place(server.client, server.bucket, f"logs/{tmp_path.name}")
 
 
 @pytest.fixture

@@ -19,9 +19,16 @@ from wake_collector.log.storage import open_storage
 from wake_collector.log.verify import verify_log
 from wake_collector.log.writer import LogWriter
 
-CHANGES = {"open", "write", "flush", "truncate", "fsync", "mkdir", "replace", "unlink", "rmdir", "flock"}
+# A sync shows as fstat, which stands in for it.
+CHANGES = {"open", "write", "flush", "truncate", "fstat", "mkdir", "replace", "unlink", "rmdir", "flock"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def quick_syncs(monkeypatch):
+    """No power is cut here, and thousands of real syncs would take minutes on a busy disk."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 def fail():

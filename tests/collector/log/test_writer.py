@@ -15,6 +15,7 @@ from wake_collector.log.note import NoteSigner
 from wake_collector.log.reader import LogReader, NoLog
 from wake_collector.log.storage import open_storage
 from wake_collector.log.writer import LogWriter
+from wake_gateway.config.log import LogSettings
 
 
 def files(root):
@@ -94,6 +95,18 @@ def test_small_appends_take_disk_in_step_and_old_checkpoints_stay_readable(stora
         assert [entry for _, entry in reader.entries(checkpoint)] == entries[: checkpoint.size]
 
 
+@pytest.mark.parametrize("later", [60, 300])
+def test_a_copy_whose_checkpoint_lags_can_be_read_and_carried_on(storage, signer, later):
+    early = grow(storage, signer, 10)
+    grow(storage, signer, later)
+    (storage.root / "checkpoint").write_bytes(early.note)
+    (storage.root / "tile/entries/000.p/10").unlink(missing_ok=True)
+    shutil.rmtree(storage.root / ".writer")
+    assert read_all(storage, signer.verifier) == numbered(0, 10)
+    LogWriter(storage, signer).close()
+    assert read_all(storage, signer.verifier) == numbered(0, 10)
+
+
 def test_readers_keep_up_beside_a_writer(storage, signer):
     def write():
         for index in range(300):
@@ -148,6 +161,11 @@ def test_the_anchor_exposes_a_log_replaced_as_a_whole(storage, signer, tmp_path)
         forger.append([b"other"] * 20)
     with pytest.raises(LogDamaged, match="rewritten"):
         LogWriter(open_storage(backup), signer, anchor)
+
+
+def test_a_relative_folder_lies_beside_the_configuration(tmp_path):
+    places = [LogSettings(url=url).location(tmp_path / ".wake") for url in (None, "logs/a", "/srv/log", "s3://b/p")]
+    assert places == [f"{tmp_path}/.wake/log", f"{tmp_path}/logs/a", "/srv/log", "s3://b/p"]
 
 
 def test_a_url_is_not_written_to(signer):

@@ -26,10 +26,10 @@ class BucketClaim:
         self._bundle_bytes_recorded = 0
         self._uploads = ThreadPoolExecutor(CONNECTIONS - 1, "log-upload")
 
-    def recover(self) -> None:
+    def recover(self, edge: Mapping[Tile, bytes]) -> None:
         """Takes the next turn with an empty commit, so that an earlier writer which wakes up can't complete its own."""
         if self.head:
-            self.commit({}, {}, self.head)
+            self.commit({}, edge, self.head)
 
     def commit(self, payloads: Mapping[str, bytes], tiles: Mapping[Tile, bytes], checkpoint: Checkpoint) -> None:
         self._lease.check()
