@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import pickle
 from collections.abc import Generator, Iterable, Mapping, Set
 from concurrent import futures
+from contextlib import closing, suppress
 from typing import Any, Final, TypeVar
 
 from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result, SearchOp, get_text_at_path
@@ -60,7 +62,7 @@ class WakeStore(BaseStore):
         return await self._arun(self._rollback(place, target_event_id), {place})
 
     def _run(self, work: Work[T], changed: Set[Place]) -> T:
-        with self._turns.join(changed) as earlier:
+        with self._turns.join(changed) as earlier, closing(work):
             if earlier:
                 futures.wait(earlier, MAX_WAIT_SECONDS)
             try:
@@ -72,7 +74,7 @@ class WakeStore(BaseStore):
                 return result
 
     async def _arun(self, work: Work[T], changed: Set[Place]) -> T:
-        with self._turns.join(changed) as earlier:
+        with self._turns.join(changed) as earlier, closing(work):
             if earlier:
                 await asyncio.wait([asyncio.wrap_future(turn) for turn in earlier], timeout=MAX_WAIT_SECONDS)
             try:
@@ -101,10 +103,8 @@ class WakeStore(BaseStore):
                 puts[place] = self._labeled(op, changes[-1].held.content, changes[-1].label_over(current))
 
         results = [self._result(op, each) for op, each in zip(ops, found, strict=True)]
-        for change in changes:
-            change.event.record()
         if puts:
-            yield list(puts.values())
+            yield from _land(list(puts.values()), changes)
         return results
 
     def _rollback(self, place: Place, target: str | None) -> Work[dict[str, Any] | None]:
@@ -113,9 +113,7 @@ class WakeStore(BaseStore):
         change = self.memory.access(self._entry(*place)).rollback(target, current, dict)
         label = change.label_over(current)
         put = PutOp(*place, None, ttl=self.ttl_config.get("default_ttl") if self.ttl_config else None)
-        put = self._labeled(put, _bare(change.held.content), label)
-        change.event.record()
-        yield [put]
+        yield from _land([self._labeled(put, _bare(change.held.content), label)], [change])
         return copy.deepcopy(label)
 
     def _is_hiding(self) -> bool:
@@ -177,6 +175,18 @@ class WakeStore(BaseStore):
         return Entry(self.name, "/".join((*namespace, key)), key)
 
 
+def _land(puts: list[Op], changes: list[Change]) -> Work[None]:
+    """A put that failed or was cancelled is recorded too, as its label may have landed all the same."""
+    try:
+        yield puts
+        for change in changes:
+            change.event.record()
+    except GeneratorExit:
+        for change in changes:
+            change.event.fail("the store didn't confirm this change")
+        raise
+
+
 def _changed(ops: list[Op]) -> set[Place]:
     return {(tuple(op.namespace), op.key) for op in ops if isinstance(op, PutOp)}
 
@@ -190,7 +200,7 @@ def _bare(value: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if value is None:
         return None
     bare = {key: item for key, item in value.items() if key != LABEL_KEY}
-    try:
-        return copy.deepcopy(bare)
-    except Exception:
-        return bare
+    with suppress(Exception):
+        # For plain data, this is several times quicker than a deep copy.
+        bare = pickle.loads(pickle.dumps(bare, pickle.HIGHEST_PROTOCOL))
+    return bare

@@ -114,6 +114,17 @@ async def test_a_batch_gives_what_the_bare_store_would_and_keeps_each_version(ri
     assert await store.batch([]) == []
 
 
+async def test_a_put_that_the_store_fails_raises_its_error_and_is_recorded_as_unconfirmed(rig, store, monkeypatch):
+    def fail(_, puts):
+        if puts:
+            raise TimeoutError
+
+    monkeypatch.setattr(InMemoryStore, "_apply_put_ops", fail)
+    with pytest.raises(TimeoutError):
+        await store.put(FACTS, "k", {"n": 1})
+    assert "didn't confirm" in rig.events("memory_write")[0].payload["error"]
+
+
 async def test_quarantined_entries_neither_crowd_a_search_nor_shift_its_pages(rig, store):
     for number in range(40):
         await store.put(FACTS, f"{'good' if number % 8 == 7 else 'bad'}-{number}", {"n": number})

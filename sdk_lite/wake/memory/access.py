@@ -30,13 +30,7 @@ log = logging.getLogger("wake")
 class MemoryRefused(Exception):
     """`halt_id` names the quarantine that refused, or the reason, as the denied event does."""
 
-    def __init__(self, halt_id: str, text: str) -> None:
-        super().__init__(halt_id, text)
-        self.halt_id = halt_id
-        self.text = text
-
-    def __str__(self) -> str:
-        return self.text
+    halt_id: str
 
 
 class MemoryLocked(MemoryRefused):
@@ -184,5 +178,7 @@ class Access:
 
     def _refuse(self, what: str, cause: Cause, fields: dict[str, object], parents: Iterable[Step]) -> NoReturn:
         recording.record_denial(self._run, self._entry, what, cause.halt_id, fields, parents)
-        refusal = MemoryQuarantined if what == "read" else MemoryLocked
-        raise refusal(cause.halt_id, f"Wake refused to {what} {self._entry} ({cause.halt_id}): {cause.why}")
+        kind = MemoryQuarantined if what == "read" else MemoryLocked
+        refusal = kind(f"Wake refused to {what} {self._entry} ({cause.halt_id}): {cause.why}")
+        refusal.halt_id = cause.halt_id
+        raise refusal

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 _encode = json.JSONEncoder(ensure_ascii=False, sort_keys=True, check_circular=False).encode
 
 
@@ -34,9 +35,12 @@ def _plain(value: Any) -> Any:
         # By its printed digits, which are what PostgreSQL keeps: int(1e23) is 99999999999999991611392.
         return int(Decimal(float.__repr__(value))) if value.is_integer() else value
     if isinstance(value, (dict, Mapping)):
-        return {key if type(key) is str else _key(key): _plain(item) for key, item in value.items()}
+        return {
+            key if type(key) is str else _key(key): item if type(item) in _AS_THEY_ARE else _plain(item)
+            for key, item in value.items()
+        }
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [item if type(item) in _AS_THEY_ARE else _plain(item) for item in value]
     if isinstance(value, (date, time)):
         return value.isoformat()
     return _plain(msgspec.to_builtins(value, enc_hook=_described, order="deterministic"))

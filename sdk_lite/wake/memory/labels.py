@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Final
@@ -86,7 +87,7 @@ def read_held(content: object, stored: object) -> Held:
         return Held(content, text, sha256)
     if isinstance(stored, (str, bytes)):
         with suppress(*_UNREADABLE):
-            stored = msgspec.json.decode(stored.decode("utf-8-sig") if isinstance(stored, bytes) else stored)
+            stored = msgspec.json.decode(stored.removeprefix(BOM_UTF8) if isinstance(stored, bytes) else stored)
     if not isinstance(stored, dict):
         return Held(content, text, sha256, damaged=True)
     version, previous = stored.get("format"), stored.get("previous")
