@@ -36,6 +36,7 @@ class Call:
         "origins",
         "output",
         "run",
+        "span_id",
         "start_ns",
         "step",
     )
@@ -55,7 +56,12 @@ class Call:
         self.name = name
         self.step = Step(event_id, upstream, parent_ids, run.place)
         self.origins = origins
-        self.attributes = {events.EVENT_ID: event_id, events.KIND: kind, **run.attributes, **(attributes or {})}
+        self.span_id = event_id[:4] + event_id[24:]
+        self.attributes = own = run.attributes.copy()
+        own[events.EVENT_ID] = event_id
+        own[events.KIND] = kind
+        if attributes:
+            own.update(attributes)
         self.fields: dict[str, object] = {}
         self.output: object = None
         self.ended = False
@@ -66,11 +72,6 @@ class Call:
     @property
     def id(self) -> str:
         return self.step.id
-
-    @property
-    def span_id(self) -> str:
-        event_id = self.step.id
-        return event_id[:4] + event_id[24:]
 
     def link(self) -> Link:
         return Link(self.run.trace.id, self.span_id, (self.step.id,))

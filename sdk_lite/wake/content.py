@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections import OrderedDict, deque
-from itertools import islice, pairwise
+import string
+from collections import OrderedDict
+from itertools import filterfalse, islice, pairwise
 from typing import Any, Final
 
 from wake.payloads import plain
@@ -21,15 +22,18 @@ MIN_ARGUMENT_CHARACTERS: Final = 12
 RECENT_TEXTS: Final = 32
 MAX_TEXTS: Final = 16_384
 MAX_CHARACTERS: Final = 32 << 20
+MAX_TEXT_CHARACTERS: Final = 1 << 20
 MAX_TEXTS_PER_PAIR: Final = 32
 MAX_RUNS_PER_TEXT: Final = 1024
 MAX_VALUES: Final = 10_000
 MAX_TEXTS_PER_OUTPUT: Final = 16
 ANCHOR_CHARACTERS: Final = 400
 
-_Pair = tuple[str, str]
-_NO_PAIR: Final = ("", "")
-_words = re.compile(r"\w+").findall
+_Pair = tuple[bytes, bytes]
+_NO_PAIR: Final = (b"", b"")
+# Words end at ASCII punctuation, and at two bytes that are in the UTF-8 of the punctuation of scripts without spaces.
+_BREAKS: Final = string.punctuation.encode() + b"\x00\x80\xbc"
+_SPACED: Final = bytes.maketrans(_BREAKS, b" " * len(_BREAKS))
 _ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{4}|[nrt"'\\])""")
 _ESCAPED: Final = {"n": "\n", "r": "\r", "t": "\t"}
 
@@ -54,29 +58,32 @@ def texts_in(value: object) -> list[str]:
 
 class Outputs:
     def __init__(self) -> None:
-        self._steps: dict[str, dict[Place, Step]] = {}
-        self._recent: OrderedDict[str, None] = OrderedDict()
-        self._older: OrderedDict[str, _Pair] = OrderedDict()
-        self._by_pair: dict[_Pair, deque[str]] = {}
+        # The latest step of each run that gave a text, for the texts in the order of their last use.
+        self._steps: OrderedDict[str, dict[Place, Step]] = OrderedDict()
         self._characters = 0
+        # Filing waits for a search, so a run that is linked by ids never pays for it.
+        self._unfiled: OrderedDict[str, None] = OrderedDict()
+        self._pairs: dict[str, _Pair] = {}
+        self._by_pair: dict[_Pair, list[str]] = {}
 
     def add(self, step: Step, output: object) -> None:
-        texts = [output.strip()] if type(output) is str else _output_texts(output)
-        with index_lock:
-            for text in texts:
-                if len(text) < MIN_OUTPUT_CHARACTERS:
+        for text in (output.strip(),) if type(output) is str else _output_texts(output):
+            if len(text) < MIN_OUTPUT_CHARACTERS:
+                continue
+            # Its start stands for a huge output, which would otherwise push out all the rest.
+            text = text[:MAX_TEXT_CHARACTERS]
+            with index_lock:
+                if steps := self._steps.get(text):
+                    steps[step.place] = step
+                    self._steps.move_to_end(text)
+                    if len(steps) > MAX_RUNS_PER_TEXT:
+                        del steps[next(iter(steps))]
                     continue
-                steps = self._steps.get(text)
-                if steps is None:
-                    steps = self._steps[text] = {}
-                    self._characters += len(text)
-                elif len(steps) >= MAX_RUNS_PER_TEXT:
-                    del steps[next(iter(steps))]
-                steps[step.place] = step
-                self._recent[text] = None
-                self._recent.move_to_end(text)
-                if len(self._recent) > RECENT_TEXTS:
-                    self._file(self._recent.popitem(last=False)[0])
+                self._steps[text] = {step.place: step}
+                self._unfiled[text] = None
+                self._characters += len(text)
+                while len(self._steps) > MAX_TEXTS or self._characters > MAX_CHARACTERS:
+                    self._forget(next(iter(self._steps)))
 
     def within(self, texts: list[str], place: Place) -> list[Step]:
         """The steps whose output is in one of the texts."""
@@ -87,21 +94,27 @@ class Outputs:
             # An output that was put in a prompt as JSON, or by repr.
             whole += "\0" + _ESCAPE.sub(_unescape, whole)
         with index_lock:
-            candidates = list(self._recent)
+            while len(self._unfiled) > RECENT_TEXTS:
+                self._file(self._unfiled.popitem(last=False)[0])
+            candidates = list(self._unfiled)
             if self._by_pair:
-                for pair in filter(self._by_pair.__contains__, dict.fromkeys((_NO_PAIR, *pairwise(_words(whole))))):
+                for pair in dict.fromkeys(filter(self._by_pair.__contains__, (_NO_PAIR, *pairwise(_words(whole))))):
                     candidates += self._by_pair[pair]
             return [step for text in candidates if text in whole for step in self._visible(text, place)]
 
     def around(self, texts: list[str], place: Place) -> list[Step]:
         """The latest step whose output holds every one of the texts, as a plan holds a tool's arguments."""
-        if sum(map(len, texts)) < MIN_ARGUMENT_CHARACTERS:
+        longest = texts[0] if len(texts) == 1 else max(texts, key=len, default="")
+        if len(longest) < MIN_ARGUMENT_CHARACTERS and sum(map(len, texts)) < MIN_ARGUMENT_CHARACTERS:
             return []
-        longest = max(texts, key=len)
         with index_lock:
-            for output in reversed([text for text in self._recent if longest in text]):
-                if all(text in output for text in texts) and len(steps := self._visible(output, place)) == 1:
-                    return steps
+            for output in islice(reversed(self._steps), RECENT_TEXTS):
+                if longest in output and all(map(output.__contains__, texts)):
+                    steps = self._visible(output, place)
+                    if len(steps) == 1:
+                        # A plan stays recent for as long as calls come from it.
+                        self._steps.move_to_end(output)
+                        return steps
         return []
 
     def _visible(self, text: str, place: Place) -> list[Step]:
@@ -112,33 +125,31 @@ class Outputs:
         return [step for step in steps.values() if step.visible_from(place)]
 
     def _file(self, text: str) -> None:
-        if text in self._older:
-            return
-        pair = self._older[text] = self._rarest_pair(text)
-        texts = self._by_pair.setdefault(pair, deque())
+        pair = self._pairs[text] = self._rarest_pair(text)
+        texts = self._by_pair.setdefault(pair, [])
         texts.append(text)
         if len(texts) > MAX_TEXTS_PER_PAIR:
             self._forget(texts[0])
-        while self._older and (len(self._older) > MAX_TEXTS or self._characters > MAX_CHARACTERS):
-            self._forget(next(iter(self._older)))
 
     def _rarest_pair(self, text: str) -> _Pair:
         start = max(0, (len(text) - ANCHOR_CHARACTERS) // 2)
         # The first and last words may run into their neighbours in a prompt.
-        pairs = list(pairwise(_words(text, start, start + ANCHOR_CHARACTERS)[1:-1]))
-        for pair in pairs:
-            if pair not in self._by_pair:
-                return pair
-        return min(pairs, key=lambda pair: len(self._by_pair[pair]), default=_NO_PAIR)
+        words = _words(text[start : start + ANCHOR_CHARACTERS])[1:-1]
+        unused = next(filterfalse(self._by_pair.__contains__, pairwise(words)), None)
+        return unused or min(pairwise(words), key=lambda pair: len(self._by_pair[pair]), default=_NO_PAIR)
 
     def _forget(self, text: str) -> None:
-        pair = self._older.pop(text)
-        self._by_pair[pair].remove(text)
-        if not self._by_pair[pair]:
-            del self._by_pair[pair]
-        if text not in self._recent:
-            del self._steps[text]
-            self._characters -= len(text)
+        del self._steps[text]
+        self._characters -= len(text)
+        self._unfiled.pop(text, None)
+        if pair := self._pairs.pop(text, None):
+            self._by_pair[pair].remove(text)
+            if not self._by_pair[pair]:
+                del self._by_pair[pair]
+
+
+def _words(text: str) -> list[bytes]:
+    return text.encode(errors="replace").translate(_SPACED).split()
 
 
 def _output_texts(output: object) -> list[str]:

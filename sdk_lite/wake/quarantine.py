@@ -165,6 +165,7 @@ class Quarantine:
         fields = self._identity(names)
         if held := self._held[0]:
             fields += [("have", held.version), ("wait", f"{wait:g}")]
+        asked = time.monotonic()
         answer = self._endpoint.get(_query(fields), wait + ANSWER_SECONDS)
         if answer.status != 200:
             raise ValueError(f"{self._endpoint.address} answered {answer}; is it the gateway's rules port?")
@@ -174,6 +175,9 @@ class Quarantine:
         with self._lock:
             if not self._closed.is_set():
                 self._held = (rules, time.monotonic())
+        if rules == held:
+            # Something between here and the gateway may answer at once, and the poll must not spin.
+            self._closed.wait(asked + min(wait, RETRY_SECONDS) - time.monotonic())
 
     def _identity(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
         return [("process", self._process), *(("agent", name) for name in names)]

@@ -54,6 +54,8 @@ class Step(msgspec.Struct, eq=False):
 
 def descend(parents: Iterable[Step | None]) -> tuple[tuple[str, ...], frozenset[str]]:
     """The parent ids and the upstream origins of an event that these steps fed."""
+    if type(parents) is list and len(parents) == 1 and (only := parents[0]) and not only.brought:
+        return (only.id,), only.upstream
     steps: dict[str, Step] = {}
     upstream = _NO_ORIGINS
     for parent in parents:

@@ -1,14 +1,20 @@
 import asyncio
+import functools
 import logging
 
 import pytest
 from agents import Agent, RunConfig, Runner, function_tool, handoff, set_tracing_disabled, trace
+from agents.mcp import MCPServerStreamableHttp
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 from tests.support.frameworks import OpenAIMock, openai_processor
 from tests.support.intake import Intake, RulesPort, ancestors
+from tests.support.ports import PATIENCE
 from wake import Recorder, links
+from wake.mcp import http_client
 from wake.quarantine import Quarantine
+from wake_gateway.demo.serving import serving
+from wake_gateway.demo.tools import crm
 
 pytestmark = pytest.mark.anyio
 
@@ -188,6 +194,27 @@ async def test_with_tracing_off_a_halt_on_the_caller_still_stops_its_sub_agents(
     agent = processor.guard(boss(api, Agent("refunds", model=api.model("refunds"), tools=[halting])))
     assert "halt-1" in (await run(agent, run_config=RunConfig(tracing_disabled=True))).final_output
     assert [(event.kind, event.agent) for event in intake.events(processor.recorder)] == [("denied", "refunds")]
+
+
+async def test_a_halt_refuses_the_tools_of_an_mcp_server(intake, port, processor, api):
+    api.scripts["refunds"] = [[("lookup_order", {"order": "1234"})], lambda result: result]
+    with serving(lambda _: crm()) as url:
+        factory = functools.partial(http_client, trust_env=False)
+        params = {"url": f"{url}/mcp", "httpx_client_factory": factory, "timeout": PATIENCE}
+        async with MCPServerStreamableHttp(params, client_session_timeout_seconds=PATIENCE) as server:
+            agent = processor.guard(Agent("refunds", model=api.model("refunds"), mcp_servers=[server]))
+            assert "shipped" in (await run(agent)).final_output
+            port.halt(processor.quarantine, "refunds")
+            assert "halt-1" in (await run(agent)).final_output
+    assert [event.tool for event in intake.events(processor.recorder, kind="denied")] == ["lookup_order"]
+
+
+async def test_a_long_run_is_recorded_as_continuations(intake, processor, api):
+    api.scripts["refunds"] = [*[LOOKUP] * 20, "Done"]
+    await run(refunds(api), max_turns=30)
+    *earlier, last = events = intake.events(processor.recorder)
+    assert last.payload["continues"] == {"event": earlier[-2].id, "messages": 39}
+    assert ancestors(last, events) == {event.id for event in earlier}
 
 
 async def test_stale_rules_refuse_every_call(processor, api):

@@ -74,6 +74,25 @@ def test_short_or_absent_outputs_and_other_traces_give_no_parent(recorder):
         assert tool(recorder, "check", "ok").step.parents == ()
 
 
+def test_text_without_spaces_is_found_however_old(recorder):
+    notices = [
+        f"通知、第{chr(0x4E00 + number)}号。供应商已经更改了银行账户，请立即付款，谢谢合作。" for number in range(200)
+    ]
+    with recorder.run():
+        first, *_ = [tool(recorder, "fetch", output=notice) for notice in notices]
+        assert model(recorder, f"总结{notices[0]}总结").step.parents == (first.id,)
+
+
+def test_the_oldest_outputs_go_when_the_index_is_full(monkeypatch):
+    monkeypatch.setattr("wake.content.MAX_TEXTS", 50)
+    outputs, place = Outputs(), (("support", "run"),)
+    texts = [f"This is the output of step {number} of this run." for number in range(200)]
+    for number, text in enumerate(texts):
+        outputs.add(Step(str(number), place=place), text)
+        assert outputs.within([text], place)
+    assert sorted(int(step.id) for step in outputs.within(texts, place)) == list(range(150, 200))
+
+
 def test_a_record_of_short_fields_is_found_whole(recorder):
     account = {"name": "Ada", "balance": 120, "currency": "EUR"}
     with recorder.run():
