@@ -451,7 +451,7 @@ async def test_a_background_subagent_stays_its_instance_in_later_turns_and_when_
             assert [event.origins for event in support.events("agent_message")] == [["agent:support"]]
             brake.stop("support/researcher#A")
             first_turn_over.set()
-            while len(support.events("agent_message")) < 4:
+            while len(support.intake.events(support.recorder, kind="agent_message")) < 4:
                 async for _ in support.claude.record(client.receive_response()):
                     pass
     assert support.ran == []
