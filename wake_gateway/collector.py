@@ -21,7 +21,7 @@ from wake_collector.log.storage import open_storage
 from wake_collector.record.trust import COLLECTOR_VKEY, TrustError
 from wake_gateway.config.collector import CollectorSettings
 from wake_gateway.config.file import Config, load_config
-from wake_gateway.config.toml import ConfigError
+from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
 from wake_gateway.identity.caller import Presented, Unidentified
 from wake_gateway.identity.service import Identity
 from wake_gateway.identity.tls import peer_chain
@@ -49,7 +49,7 @@ async def run_collector(config: Config, *, standby: bool) -> None:
         identity = Identity(config, role="collector")
         await identity.start()
         running.push_async_callback(identity.stop)
-        if forwarder := _forwarder(settings, ledger):
+        if forwarder := _forwarder(config):
             running.push_async_callback(forwarder.stop)
         await ledger.open(standby=standby or "://" in location)
         writing = asyncio.create_task(ledger.run())
@@ -75,16 +75,19 @@ async def run_collector(config: Config, *, standby: bool) -> None:
         await stopping.wait()
 
 
-def _forwarder(settings: CollectorSettings, ledger: Ledger) -> Forwarder | None:
-    if settings.forward_endpoint is None:
+def _forwarder(config: Config) -> Forwarder | None:
+    if (endpoint := config.collector.forward_endpoint) is None:
         return None
+    # No other command may need the variables in forward_headers, so the table is read again with them.
+    table = expand_variables(read_table(config.path).get("collector", {}), str(config.path), "collector")
+    settings = convert(table, CollectorSettings, str(config.path), config.path.parent)
     try:
         tls = ssl.create_default_context(cafile=settings.forward_ca)
     except OSError as error:
         raise ConfigError(
             f"collector.forward_ca: can't read certificates from {settings.forward_ca}: {error}"
         ) from None
-    return Forwarder(settings.forward_endpoint + TRACES_PATH, settings.forward_headers, tls, lambda: ledger.is_idle)
+    return Forwarder(endpoint + TRACES_PATH, settings.forward_headers, tls)
 
 
 def _authenticator(identity: Identity, settings: CollectorSettings) -> Authenticate:

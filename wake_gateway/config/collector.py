@@ -1,5 +1,6 @@
 """The [collector] and [spool] tables."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -9,6 +10,8 @@ import msgspec
 from wake_gateway.config.values import Address, Section
 
 MIN_SPOOL_BYTES = 16 << 10
+
+_HEADER = re.compile(r"[A-Za-z0-9_.-]+: [!-~](?:[ -~]*[!-~])?")
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -37,8 +40,8 @@ class CollectorSettings(Section, frozen=True):
             if self.forward_endpoint in self.endpoints:
                 raise ValueError("forward_url is the collector's own address")
         for name, value in self.forward_headers.items():
-            if not (name + value).isprintable():
-                raise ValueError(f"forward_headers: {name!r} holds a line break or another control character")
+            if not _HEADER.fullmatch(f"{name}: {value}"):
+                raise ValueError(f"forward_headers: {name!r} must be a header's name, with plain ASCII as its value")
 
     @property
     def speaks_tls(self) -> bool:

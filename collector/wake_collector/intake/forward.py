@@ -5,7 +5,7 @@ import contextlib
 import logging
 import ssl
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import httpx
 import msgspec
@@ -40,16 +40,16 @@ class _Waiting(msgspec.Struct, frozen=True, gc=False):
 
 
 class Forwarder:
-    """`may_work` says that no request waits for the log, so that there is time to spare."""
-
-    def __init__(self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext, may_work: Callable[[], bool]) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext) -> None:
         self._url = url
-        self._may_work = may_work
         headers = {**headers, "content-type": otlp_protobuf.CONTENT_TYPE}
         self._client = httpx.AsyncClient(headers=headers, verify=tls, timeout=ANSWER_SECONDS, trust_env=False)
         self._waiting: deque[_Waiting] = deque()
         self._size = 0
         self._failing = False
+        self._pauses = 0
+        self._may_work = asyncio.Event()
+        self._may_work.set()
         self._task = asyncio.create_task(self._keep_sending())
         metrics.FORWARD_BYTES.set_function(lambda: self._size)
 
@@ -61,6 +61,18 @@ class Forwarder:
             else:
                 self._waiting.append(span)
                 self._size += span.size
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Starts no batch meanwhile. The process has one interpreter, and work for the log comes first."""
+        self._pauses += 1
+        self._may_work.clear()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if not self._pauses:
+                self._may_work.set()
 
     async def stop(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -79,7 +91,7 @@ class Forwarder:
         while True:
             await asyncio.sleep(pause)
             try:
-                while self._waiting and self._may_work():
+                while self._waiting and await self._may_work.wait():
                     await self._send_batch()
                 pause = SEND_SECONDS
             except httpx.HTTPError as error:

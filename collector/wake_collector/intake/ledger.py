@@ -43,10 +43,6 @@ class Ledger:
         self._closing = False
         self._url = ""
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._waiting
-
     async def open(self, *, standby: bool) -> None:
         """Tries once. Raises if the log is damaged, or if another collector holds it and this is no `standby`."""
         try:

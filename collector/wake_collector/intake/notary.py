@@ -23,7 +23,7 @@ GATEWAY_KINDS = (events.BRAKE, events.GAP, events.TOOL_LISTING, events.MCP_MESSA
 _BY_COLLECTOR = (events.SENDER, events.PAYLOAD_REDACTED, events.INVALID_REASON, events.ATTRIBUTES_REMOVED)
 _BY_GATEWAY = frozenset({
     events.UNDER, events.ROUTE, events.A2A_TASK_STATE, events.LATE,
-    events.BRAKE_ACTION, events.BRAKE_ID, events.OPERATOR, events.ATTRIBUTES_CUT,
+    events.BRAKE_ACTION, events.BRAKE_ID, events.OPERATOR, events.WOULD_DENY, events.ATTRIBUTES_CUT,
 })  # fmt: skip
 _BY_GATEWAY_PREFIXES = ("wake.token.", "wake.call.", "wake.late.", "wake.gap.")
 

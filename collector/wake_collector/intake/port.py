@@ -1,6 +1,7 @@
 """The collector's OTLP port. Agents can reach it, so it serves nothing from the log."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -94,7 +95,8 @@ class Port:
         try:
             await self._receive(request, sender, chunks)
             thread = self._threads[sender.is_gateway]
-            judgement = await asyncio.wrap_future(thread.submit(self._judge, read, chunks, sender))
+            with self._forwarder.paused() if self._forwarder else contextlib.nullcontext():
+                judgement = await asyncio.wrap_future(thread.submit(self._judge, read, chunks, sender))
             logged = await self._ledger.append(judgement.events)
         except BadRequest as error:
             raise Refusal(413 if isinstance(error, TooManySpans) else 400, str(error)) from None

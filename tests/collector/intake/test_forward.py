@@ -35,9 +35,10 @@ def receiver():
 
 
 @pytest.fixture
-def site(tmp_path, receiver):
+def site(tmp_path, receiver, monkeypatch):
+    monkeypatch.setenv("KEY", "k")
     url = f"http://127.0.0.1:{receiver.server_port}"
-    with Site(tmp_path, f'forward_url = "{url}"\nforward_headers = {{ x-key = "k" }}') as site:
+    with Site(tmp_path, f'forward_url = "{url}"\nforward_headers = {{ x-key = "${{KEY}}" }}') as site:
         yield site
 
 
