@@ -223,7 +223,6 @@ async def async_gate(*_):
     return False
 
 
-@pytest.mark.filterwarnings("ignore:coroutine")
 @pytest.mark.parametrize(("gate", "error"), [(lambda *_: 1 / 0, "ZeroDivisionError"), (async_gate, "can't be async")])
 def test_a_gate_that_gives_no_answer_refuses(rig, gate, error):
     with pytest.raises(MemoryLocked, match=error):

@@ -155,6 +155,8 @@ class Access:
                 answer = self._gate(self._entry.store, self._entry.name, held.text, sorted(origins))
                 # It would count as a yes.
                 if inspect.isawaitable(answer):
+                    if inspect.iscoroutine(answer):
+                        answer.close()
                     raise TypeError("a gate can't be async")
                 if answer:
                     return
