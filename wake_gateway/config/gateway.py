@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from wake_gateway.config.values import Address, Duration, Name, Section
 
@@ -83,3 +83,5 @@ def _check_url(key: str, url: str) -> None:
     plain = url.isascii() and url.isprintable() and " " not in url
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
         raise ValueError(f'{key} must be an http or https URL, such as "http://127.0.0.1:7001/mcp"')
+    if {".", ".."} & set(unquote(parts.path).split("/")):
+        raise ValueError(f"{key} has a . or .. in its path: write the path that it stands for")

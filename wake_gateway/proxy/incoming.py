@@ -34,7 +34,7 @@ TOO_QUIET = Problem(504, f"Wake ended this call, because no byte passed for {QUI
 class Incoming:
     """One request. With a `fault` it is the connection's last, and without a `head` nothing of it could be read."""
 
-    __slots__ = ("chunks", "fault", "head", "is_complete", "is_http_1_0", "is_wanted", "keeps_alive", "size")
+    __slots__ = ("chunks", "fault", "head", "is_complete", "is_http_1_0", "keeps_alive", "size")
 
     def __init__(self, head: Head | None, keeps_alive: bool, is_http_1_0: bool = False) -> None:
         self.head = head
@@ -43,7 +43,6 @@ class Incoming:
         self.chunks: list[bytes] = []
         self.size = 0
         self.is_complete = False
-        self.is_wanted = True
         self.fault: Unreadable | None = None
 
     @property
@@ -67,6 +66,7 @@ class RequestReader:
         self._fields: Fields = []
         self._current: Incoming | None = None
         self._head_began = self.heard
+        self._is_last = False
         self._unplaced = 0
 
     def feed(self, data: bytes) -> bytes:
@@ -117,10 +117,8 @@ class RequestReader:
             raise Unreadable("Wake speaks HTTP/1.1", 505)
         if head.headers.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
             raise Unreadable("its only transfer encoding may be chunked")
-        is_old = version == "1.0"
-        self._current = Incoming(
-            head, not is_old and parser.should_keep_alive() and not parser.should_upgrade(), is_old
-        )
+        self._is_last = version == "1.0" or not parser.should_keep_alive() or parser.should_upgrade()
+        self._current = Incoming(head, not self._is_last, version == "1.0")
         self.queue.append(self._current)
         if len(length := head.headers.get(b"content-length", b"")) > 7 and int(length[-20:]) > MAX_BODY_BYTES:
             raise requests.too_large()
@@ -131,15 +129,14 @@ class RequestReader:
             current.size += len(chunk)
             if current.size > MAX_BODY_BYTES:
                 raise requests.too_large()
-            if current.is_wanted:
-                current.chunks.append(chunk)
+            current.chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         if self._fields:
             raise Unreadable("it has trailers, which an upstream could take for headers that Wake never saw")
         if (current := self._current) is not None:
             current.is_complete = True
-            self.is_finished = not current.keeps_alive
+            self.is_finished = self._is_last
         self._current = None
 
     def _refuse(self, fault: Unreadable) -> None:

@@ -43,7 +43,10 @@ class Relay:
 
     async def _run(self) -> None:
         exchange, incoming, client = self.exchange, self._incoming, self._client
+        # A caller that is turned away at its headers keeps no connection.
+        keeps_alive, incoming.keeps_alive = incoming.keeps_alive, False
         await exchange.open()
+        incoming.keeps_alive = keeps_alive and not exchange.is_over and incoming.fault is None
         if not (incoming.is_complete or incoming.fault or exchange.is_over):
             if incoming.expects_continue:
                 self._transport.write(framing.CONTINUE)
@@ -155,9 +158,6 @@ class Relay:
         if is_mute or (self._has_written and sockets.has_unsent(transport)):
             self._client.drop()
             return
-        # A caller that was never asked for its body may or may not send it.
-        if not incoming.is_complete and incoming.expects_continue:
-            incoming.keeps_alive = False
         if not self._has_written:
             closes = not incoming.keeps_alive
             transport.write(b"".join(framing.whole_reply(ending.reply, self.exchange.head.method, closes=closes)))
@@ -176,7 +176,6 @@ class Relay:
 
     def _let_go(self) -> None:
         self._out = []
-        self._incoming.is_wanted = False
         self._incoming.chunks.clear()
         if self._upstream is not None:
             self._upstream.drop()

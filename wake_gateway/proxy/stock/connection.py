@@ -59,6 +59,17 @@ class Connection:
         self.has_reply = self._has_written = False
         self._moved = time.monotonic()
 
+    @property
+    def closing_fields(self) -> Fields:
+        """mitmproxy closes the connection after a reply that says so."""
+        return [] if self.incoming is not None and self.incoming.keeps_alive else [framing.CLOSE]
+
+    def response_for(self, reply: Reply) -> http.Response:
+        now, method = time.time(), self.exchange.head.method if self.exchange else "GET"
+        fields = (*framing.whole_fields(reply, method), *self.closing_fields)
+        body = b"" if method == "HEAD" else reply.body
+        return http.Response(b"HTTP/1.1", reply.status, framing.reason_of(reply), fields, body, None, now, now)
+
     def cleared_route(self) -> Route | None:
         return self.route if self.exchange is not None and not self.exchange.is_over else None
 
@@ -182,10 +193,3 @@ class Connection:
         task = asyncio.create_task(self.handler.server_event(event))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-def response_from(reply: Reply, method: str) -> http.Response:
-    now = time.time()
-    fields = tuple(framing.whole_fields(reply, method))
-    body = b"" if method == "HEAD" else reply.body
-    return http.Response(b"HTTP/1.1", reply.status, framing.reason_of(reply), fields, body, None, now, now)

@@ -21,7 +21,7 @@ from wake_gateway.protocols.http import Head, Reply, index, without
 from wake_gateway.proxy import framing, sockets
 from wake_gateway.proxy.direct.pool import CONNECT_SECONDS, Pool
 from wake_gateway.proxy.incoming import HEAD_SECONDS, MAX_CONNECTIONS
-from wake_gateway.proxy.stock.connection import Connection, Stage, response_from
+from wake_gateway.proxy.stock.connection import Connection, Stage
 from wake_gateway.proxy.stock.layer import FencedLayer
 
 # A stream's callback can't await, so a write to a shared state in mid-stream holds up the loop, this long at most.
@@ -111,7 +111,7 @@ class Hooks:
             connection, flow, request.data.path.decode("latin-1") if is_own_form else incoming.head.target, site
         )
         connection.stage = Stage.WAITING
-        if connection.answer is not None and not incoming.is_complete:
+        if connection.answer is not None:
             connection.end_before_body(connection.answer)
         connection.request_broke()
 
@@ -123,7 +123,7 @@ class Hooks:
         outgoing = await exchange.decide(request.raw_content or b"")
         connection.stage = Stage.WAITING
         if connection.answer is not None:
-            flow.response = response_from(connection.answer, request.method)
+            flow.response = connection.response_for(connection.answer)
         elif outgoing is not None and flow.response is None:
             site = outgoing.route.site
             request.data.scheme, request.data.host, request.data.port = site.scheme.encode(), site.host, site.port
@@ -170,7 +170,7 @@ class Hooks:
         is_old = connection.incoming is not None and connection.incoming.is_http_1_0
         connection.stage, connection.is_chunked = Stage.STREAMING, not (is_old or framing.has_length(fields))
         response.data.http_version = b"HTTP/1.1"
-        response.headers = http.Headers([*fields, framing.CHUNKED] if connection.is_chunked else fields)
+        response.headers = http.Headers(fields + [framing.CHUNKED] * connection.is_chunked + connection.closing_fields)
         response.stream = lambda chunk: _stream(exchange, chunk)
 
     async def response(self, flow: http.HTTPFlow) -> None:
@@ -183,7 +183,7 @@ class Hooks:
         reply = exchange.reply_end()
         await exchange.settle()
         connection.stage = Stage.WAITING
-        flow.response = response_from(connection.answer or reply or Reply(500, []), flow.request.method)
+        flow.response = connection.response_for(connection.answer or reply or Reply(500, []))
 
     def error(self, flow: http.HTTPFlow) -> None:
         if (connection := self._connections.get(flow.client_conn.id)) is None:

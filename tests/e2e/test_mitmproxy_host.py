@@ -1,0 +1,238 @@
+"""Living inside mitmdump: faults in our hooks, edits to the addon, other addons, and shutting down."""
+
+import shutil
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from mitmproxy import io
+
+from tests.support.ports import PATIENCE, is_listening, wait_for
+from tests.support.stack import ADDON, Stack, route
+from tests.support.upstream import Upstream, echo, sse_data, tool_call
+
+# Makes one step raise, named by a header of the call.
+SABOTAGE = """
+from wake_gateway.brake.service import Brake
+from wake_gateway.core.door import Door
+from wake_gateway.core.mcp import McpConversation
+from wake_gateway.proxy.stock.hooks import Hooks
+from pathlib import Path
+
+def sabotage(kind, name):
+    real = getattr(kind, name)
+    def step(*arguments, **options):
+        if Path("fault").exists() and Path("fault").read_text() == name:
+            raise RuntimeError("sabotage")
+        return real(*arguments, **options)
+    setattr(kind, name, step)
+
+for kind, names in {
+    Door: "receive check",
+    Brake: "admit entered",
+    McpConversation: "read begin on_head on_event ending",
+    Hooks: "client_connected next_layer requestheaders request server_connect server_connected responseheaders response",
+}.items():
+    for name in names.split():
+        sabotage(kind, name)
+"""
+BEFORE_THE_UPSTREAM = ["receive", "check", "admit", "read", "begin"]
+HOOKS_BEFORE = ["client_connected", "next_layer", "requestheaders", "request", "server_connect", "server_connected"]
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as upstream:
+        yield upstream
+
+
+def crm(upstream, more=""):
+    return route("crm", "mcp", f"{upstream.url}/mcp", more)
+
+
+def outcome(stack, call=None):
+    try:
+        with stack.client("support") as client:
+            return client.post("/mcp/crm", json=call or tool_call(arguments={"secret": "result"})).text
+    except httpx.TransportError as error:
+        return repr(error)
+
+
+def test_a_fault_in_any_step_refuses_the_call(tmp_path, upstream, adapter):
+    addon = tmp_path / "addon.py"
+    addon.write_text(ADDON.read_text() + SABOTAGE)
+    is_stock = adapter == "stock"
+
+    def streaming(request):
+        request.begin()
+        request.event({"jsonrpc": "2.0", "id": 1, "result": "secret"})
+        request.end()
+
+    with Stack(tmp_path, crm(upstream), addon=addon, collector=False) as stack:
+        for step in BEFORE_THE_UPSTREAM + HOOKS_BEFORE * is_stock:
+            (tmp_path / "fault").write_text(step)
+            assert ("secret" in outcome(stack), upstream.received) == (False, []), step
+        for script, steps in ((echo, ["response"] * is_stock), (streaming, ["on_event"])):
+            upstream.script = script
+            for step in ["on_head", "entered", *steps] + ["responseheaders"] * is_stock:
+                (tmp_path / "fault").write_text(step)
+                assert "secret" not in outcome(stack), step
+        (tmp_path / "fault").write_text("ending")
+        assert "fault in the gateway" in outcome(stack, {"not": "JSON-RPC"})
+
+        (tmp_path / "fault").unlink()
+        assert "secret" in outcome(stack)
+
+
+@pytest.mark.parametrize("damage", ["edit", "delete"])
+def test_the_addons_file_can_change_or_go_without_opening_the_proxy(tmp_path, upstream, damage):
+    addon, witness = shutil.copy(ADDON, tmp_path / "wake.py"), tmp_path / "witness.py"
+    # It outlasts two of the loader's own checks for changes.
+    witness.write_text(
+        "import asyncio, pathlib\nfrom mitmproxy.addons.script import ReloadInterval\n"
+        "async def watch():\n"
+        "    while not pathlib.Path('damaged').exists(): await asyncio.sleep(0.02)\n"
+        "    await asyncio.sleep(2 * ReloadInterval); pathlib.Path('waited').touch()\n"
+        "def running(): global task; task = asyncio.create_task(watch())\n"
+    )
+    toml = '[gateway]\nproxy_listen = "{proxy}"\n' + crm(upstream)
+    with Stack(tmp_path, toml, addon=addon, mitmdump=["-s", witness], collector=False) as stack:
+        addon.write_text("this is not Python") if damage == "edit" else addon.unlink()
+        (tmp_path / "damaged").touch()
+        wait_for((tmp_path / "waited").exists)
+
+        proxy = f"http://127.0.0.1:{stack.ports['proxy']}"
+        assert httpx.get(upstream.url, proxy=proxy, trust_env=False, timeout=PATIENCE).status_code == 407
+        assert stack.client(None).post("/mcp/crm", json=tool_call()).status_code == 401
+        assert not upstream.received
+        assert "secret" in outcome(stack)
+
+
+def test_it_listens_only_where_it_is_told_and_prints_no_credential(tmp_path, upstream):
+    toml = route("crm", "mcp", f"{upstream.url}/mcp?key=in-the-query", 'headers = { x-key = "in-a-header" }')
+    with Stack(tmp_path, toml, mitmdump=["-vv", "--flow-detail", "4"], collector=False) as stack:
+        outcome(stack)
+        sockets = psutil.Process(stack.gateway.pid).net_connections("inet")
+        listening = {tuple(each.laddr) for each in sockets if each.status == "LISTEN" or each.type == socket.SOCK_DGRAM}
+        stack.stop_gateway()
+
+    assert listening == {("127.0.0.1", stack.ports[name]) for name in ("listen", "control", "rules")}
+    assert not [secret for secret in ("eyJ", "in-the-query", "in-a-header") if secret in stack.output()]
+
+
+def test_sigterm_lets_calls_finish_and_ends_the_rest_on_the_record(tmp_path, upstream):
+    release = threading.Event()
+
+    def script(request):
+        request.begin()
+        request.event({"method": "note"})
+        if request.hold(release if request.json["params"]["name"] == "brief" else None):
+            request.event({"jsonrpc": "2.0", "id": 1, "result": {}})
+            request.end()
+
+    def last_event(name):
+        with stack.client("support").stream("POST", "/mcp/crm", json=tool_call(name)) as reply:
+            return list(sse_data(reply))[-1]
+
+    upstream.script = script
+    with Stack(tmp_path, '[gateway]\ndrain = "5s"\n' + crm(upstream)) as stack, ThreadPoolExecutor() as pool:
+        brief, endless = pool.submit(last_event, "brief"), pool.submit(last_event, "endless")
+        wait_for(lambda: len(upstream.received) == 2)
+        assert stack.client(None).get("/readyz").status_code == 200
+
+        stack.gateway.terminate()
+        wait_for(lambda: not is_listening(stack.ports["listen"]))
+        release.set()
+
+        assert brief.result()["result"] == {}
+        assert "shutting down" in endless.result()["error"]["message"]
+        assert stack.gateway.wait(PATIENCE) == 0
+        assert {event["gen_ai.tool.name"]: event.get("wake.call.ok") for event in stack.logged()} == {
+            "brief": True,
+            "endless": None,
+        }
+
+
+def test_a_reload_keeps_streams_and_a_bad_one_changes_nothing(tmp_path, upstream):
+    release = threading.Event()
+
+    def script(request):
+        if request.target != "/mcp":
+            return echo(request)
+        request.begin()
+        request.event({"method": "note"})
+        request.hold(release)
+        request.event({"jsonrpc": "2.0", "id": 1, "result": {}})
+        return request.end()
+
+    upstream.script = script
+    with Stack(tmp_path, crm(upstream)) as stack, stack.client("support") as client:
+        with client.stream("POST", "/mcp/crm", json=tool_call()) as reply:
+            events = sse_data(reply)
+            next(events)
+            other = route("other", "mcp", f"{upstream.url}/other")
+            stack.configure(other)
+            assert stack.wake_json("reload") == {"changed": ["routes.crm", "routes.other"]}
+            release.set()
+            assert next(events)["result"] == {}
+
+        stack.configure(crm(upstream, "calers = []"))
+        assert "Did you mean callers" in stack.wake("reload", status=1).stderr
+        stack.configure('[gateway]\nproxy_listen = "{proxy}"\n' + crm(upstream))
+        assert "gateway.proxy_listen needs a restart" in stack.wake("reload", status=1).stderr
+
+        assert [client.post(f"/mcp/{name}", json=tool_call()).status_code for name in ("crm", "other")] == [404, 200]
+        assert [event["wake.brake.action"] for event in stack.events("brake")] == ["reload"]
+
+
+def test_the_direct_adapter_steps_aside_for_flows_which_are_saved_without_credentials(tmp_path, upstream, adapter):
+    script = tmp_path / "mine.py"
+    script.write_text("def response(flow): flow.response.headers['x-mine'] = 'here'")
+    options = {"direct": ["-s", script], "stock": ["-w", tmp_path / "flows"]}[adapter]
+    toml = crm(upstream, 'headers = { x-key = "the-routes-key" }')
+    with Stack(tmp_path, toml, adapter="auto", mitmdump=options, collector=False) as stack:
+        reply = stack.client("support").post("/mcp/crm", json=tool_call())
+        assert stack.control("status")["adapter"] == "stock"
+        stack.stop_gateway()
+
+    if adapter == "direct":
+        assert reply.headers["x-mine"] == "here"
+        return
+    with (tmp_path / "flows").open("rb") as saved:
+        [flow] = io.FlowReader(saved).stream()
+    assert flow.response.content == reply.content
+    assert not {"authorization", "x-key"} & set(flow.request.headers)
+
+
+def test_another_addon_cannot_send_a_call_around_the_verdict(tmp_path, upstream):
+    script = tmp_path / "mine.py"
+    script.write_text("def requestheaders(flow): flow.request.stream = True")
+    with Stack(tmp_path, crm(upstream), adapter="stock", mitmdump=["-s", script], collector=False) as stack:
+        assert "without a verdict" in outcome(stack)
+
+    assert upstream.connections == 0
+
+
+@pytest.mark.parametrize("option", ["stream_large_bodies=1k", "ignore_hosts=.*", "allow_hosts=a", "tcp_hosts=.*"])
+def test_it_refuses_to_run_with_options_that_let_traffic_by(tmp_path, adapter, option):
+    stack = Stack(tmp_path, mitmdump=["--set", option])
+
+    done = subprocess.run(stack.gateway_command(), capture_output=True, text=True, timeout=PATIENCE)
+
+    assert done.returncode == 1
+    assert f"can't run with mitmproxy's option {option.partition('=')[0]}" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("key", ["listen", "proxy", "control", "rules"])
+def test_a_taken_port_is_named(tmp_path, key):
+    stack = Stack(tmp_path, '[gateway]\nproxy_listen = "{proxy}"\n')
+    with socket.create_server(("127.0.0.1", stack.ports[key])), pytest.raises(AssertionError):
+        stack.__enter__()
+
+    assert stack.gateway.returncode == 1
+    assert f"can't listen on 127.0.0.1:{stack.ports[key]}: Address already in use" in stack.output()
+    assert "Traceback" not in stack.output()

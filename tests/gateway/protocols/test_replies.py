@@ -1,0 +1,103 @@
+import gzip
+import json
+import zlib
+
+import brotli
+import pytest
+from backports import zstd
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import providers
+from wake_gateway.protocols import models
+from wake_gateway.protocols.a2a_results import read_progress, text_runs
+from wake_gateway.protocols.cards import rewrite_card
+from wake_gateway.protocols.codings import decoder_for, readable_offers
+from wake_gateway.protocols.deltas import Reassembly
+from wake_gateway.protocols.http import Refused
+
+KEYS = ["type", "choices", "delta", "index", "content", "content_block", "item", "output", "output_index", "content_index", "response", "message", "usage", "text", "tool_calls", "partial_json", "status", "state", "parts", "artifact", "artifacts", "task", "tasks", "history", "url", "capabilities", "supportedInterfaces"]
+WORDS = ["response.output_text.delta", "response.created", "message_start", "message_delta", "content_block_delta", "a"]
+shapes = st.recursive(
+    st.none() | st.integers(-1, 10**12) | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),
+    max_leaves=12,
+)
+objects = st.dictionaries(st.sampled_from(KEYS), shapes, max_size=5)
+CODINGS = {b"gzip": gzip.compress, b"deflate": zlib.compress, b"br": brotli.compress, b"zstd": zstd.compress}
+
+
+def reassembled(events, limit=1 << 20):
+    reassembly = Reassembly(limit)
+    for event in json.loads(json.dumps(events)):
+        reassembly.add(event, len(json.dumps(event)))
+    return reassembly
+
+
+@given(st.sampled_from(list(providers.APIS)), st.text(min_size=1), st.dictionaries(st.text(), st.text(), min_size=1))
+def test_a_stream_joins_into_the_reply_that_would_have_come_whole(api, text, arguments):
+    whole, events = providers.APIS[api](text, arguments)
+
+    joined, without_the_last = reassembled(events), reassembled(events[:-1])
+
+    assert providers.read_output(api, joined.output()) == (text, "lookup", arguments)
+    assert providers.read_output(api, without_the_last.output()) == providers.read_output(api, whole)
+    assert (joined.finished, models.token_counts(joined.output())) == (True, (11, 5))
+
+
+@pytest.mark.parametrize("api", ["openai.chat", "anthropic.messages"])
+def test_past_its_limit_a_stream_keeps_usage_and_no_half_of_a_word(api):
+    joined = reassembled(providers.APIS[api]("0123456789abcdef " * 1000, {})[1], limit=2000)
+
+    kept = json.dumps(joined.output())
+    assert (joined.is_cut, joined.finished, len(kept) < 3000) == (True, True, True)
+    assert kept.count("012") == kept.count("0123456789abcdef ") > 50
+    assert models.token_counts(joined.output()) == (11, 5)
+
+
+@given(st.lists(objects, max_size=6))
+def test_events_of_any_shape_are_taken(events):
+    for event in events:
+        assert all(isinstance(tool, str) for tool in models.provider_tools(event))
+        assert read_progress(event).state in (None, "unknown")
+
+    assert len(json.dumps(reassembled(events).output())) < 1 << 20
+    assert all(isinstance(part["text"], str) for run in text_runs(events) for part in run)
+
+
+@given(objects, st.lists(st.tuples(st.sampled_from(["JSONRPC", "HTTP+JSON", "GRPC"]), st.sampled_from(["in", "out"]))))
+def test_a_card_offers_no_way_that_the_gateway_does_not_carry(rest, offered):
+    interfaces = [{"transport": binding, "url": url} for binding, url in offered]
+    card = rest | {"url": "out", "additionalInterfaces": interfaces, "signatures": [1]}
+    carried = [binding for binding, url in offered if url == "in" and binding != "GRPC"]
+    try:
+        rewritten = rewrite_card(card, lambda url, _: "gateway" if url == "in" else None)
+    except Refused:
+        assert not carried
+        return
+
+    assert rewritten["additionalInterfaces"] == [{"transport": binding, "url": "gateway"} for binding in carried]
+    assert (rewritten["url"], rewritten["preferredTransport"], "signatures" in rewritten) == (
+        "gateway",
+        carried[0],
+        False,
+    )
+
+
+@given(st.sampled_from(list(CODINGS)), st.binary(max_size=50), st.integers(1, 5000), st.integers(1, 40))
+def test_a_coding_is_undone_in_pieces_of_any_size(name, data, times, size):
+    packed, decode = CODINGS[name](data * times), decoder_for(name)
+
+    assert b"".join(decode(packed[at : at + size], 1 << 20) for at in range(0, len(packed), size)) == data * times
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_a_bomb_stops_soon_after_the_limit(name):
+    packed = brotli.compress(bytes(50 << 20), quality=1) if name == b"br" else CODINGS[name](bytes(50 << 20))
+
+    assert 1000 < len(decoder_for(name)(packed, 1000)) < 100_000
+
+
+def test_only_readable_codings_are_asked_for():
+    assert readable_offers(b"gzip, dcb;q=1, br;q=0.5, *") == b"gzip, br;q=0.5"
+    assert readable_offers(b"lzma") == b"identity"
