@@ -15,7 +15,7 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from tests.support.credentials import Ca, DpopKey, OidcServer, Signer, digest, forge, issuer_table, pem_of
+from tests.support.credentials import Ca, DpopKey, OidcServer, Signer, digest, forge, issuer_table, pem_of, serving
 from tests.support.ports import PATIENCE, wait_for
 from tests.support.stack import Stack
 from tests.support.upstream import Upstream, echo, tool_call
@@ -36,15 +36,6 @@ def showing(folder, leaf):
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if leaf:
         context.load_cert_chain(leaf.write(folder / f"{digest(leaf.chain[0])}.pem"))
-    return context
-
-
-def serving(path, client_roots=None):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path)
-    if client_roots:
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_verify_locations(cadata=client_roots.decode())
     return context
 
 
@@ -69,7 +60,8 @@ def shared(adapter, tmp_path_factory):
         vault = running.enter_context(Upstream(tls=vault_tls))
         private = running.enter_context(Upstream(tls=serving(folder / "private.pem")))
         toml = [
-            f'[gateway]\ntls = true\n[collector]\ntls = true\n{spire.table}operators = ["{ON_CALL}"]\n',
+            "[gateway]\ntls = true\n[collector]\ntls = true\nauthenticate = true\n",
+            f'{spire.table}operators = ["{ON_CALL}"]\n',
             issuer_table(idp.url, ["billing", "user-*"]),
             f'[agents.support]\nidentities = ["{SUPPORT}"]\n[agents.billing]\n',
             route("crm", crm),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import ssl
 import threading
 import time
 import uuid
@@ -38,6 +39,15 @@ def forge(header, claims, sign=lambda message: b""):
     """A JWT that no library would agree to make."""
     message = b".".join(jwt.utils.base64url_encode(json.dumps(part).encode()) for part in (header, claims))
     return (message + b"." + jwt.utils.base64url_encode(sign(message))).decode()
+
+
+def serving(path, client_roots=None):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    if client_roots:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=client_roots.decode())
+    return context
 
 
 class Leaf(NamedTuple):

@@ -83,10 +83,7 @@ class Callers:
 
     def _prove_svid(self, chain: tuple[bytes, ...]) -> _Known:
         peer = verify_svid(chain, self._keyring.roots)
-        caller = svid_caller(self._directory, peer.spiffe_id)
-        if self._keyring.role == "collector" and peer.spiffe_id in self._keyring.ids_of("gateway"):
-            caller = msgspec.structs.replace(caller, admitted=True)
-        return _Known(caller, peer.expires, Binding())
+        return _Known(svid_caller(self._directory, peer.spiffe_id), peer.expires, Binding())
 
     def _remember(self, credentials: _Credentials, known: _Known) -> None:
         # Each newcomer looks over a few of the others, so memory follows the live callers and no call pays for a sweep.

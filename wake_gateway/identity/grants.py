@@ -1,6 +1,8 @@
 """Credentials for agents from the local authority, once or renewed in a file."""
 
+import os
 import stat
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from wake_collector.errors import WakeError
-from wake_collector.log.durable import replace_durably
 from wake_gateway.config.file import Config
 from wake_gateway.identity.authority import Authority, issue_token
 from wake_gateway.identity.certificates import Credential, chain_pem
@@ -62,13 +63,12 @@ class Grant:
         return Granted(token.text, token.id, token.expires)
 
     def write(self, path: Path) -> Granted:
-        """A reader sees the old credential or the new one, whole. A file that exists keeps its mode."""
+        """A reader sees the old credential or the new one, whole. A file that exists keeps who may read it."""
         granted, target = self.issue(), path.resolve()
         if target.exists() and not target.is_file():
             raise WakeError(f"can't write {path}: it is not a plain file")
         try:
-            mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o600
-            replace_durably(target, granted.text.encode(), mode)
+            _replace_alike(target, granted.text)
         except OSError as error:
             raise WakeError(f"can't write {path}: {error.strerror}") from None
         return granted
@@ -100,3 +100,15 @@ class Grant:
         credential = Credential.of(svid.key, svid.chain)
         # One file, so that a renewal can never pair a new key with an old certificate.
         return Granted((credential.pem + chain_pem([authority.root])).decode(), svid.spiffe_id, int(credential.expires))
+
+
+def _replace_alike(path: Path, text: str) -> None:
+    """The owner, group and mode are set before the name is, so the agent is never shut out for a moment."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.", delete_on_close=False) as draft:
+        if path.exists():
+            old = path.stat()
+            os.fchown(draft.fileno(), old.st_uid, old.st_gid)
+            os.fchmod(draft.fileno(), stat.S_IMODE(old.st_mode))
+        draft.write(text)
+        draft.close()
+        Path(draft.name).replace(path)

@@ -63,6 +63,7 @@ class Identity:
         self._callers = Callers(Directory(config), issuers, self._keyring, self._claim_proof)
         self._key_sets, self._authorities = key_sets, authorities
         self._client_ca = chain_pem(authorities[config.identity.client_ca]) if config.identity.client_ca else b""
+        self._collector_context: ssl.SSLContext | None = None
         self._keyring.reload(config)
         self._follow_key_sets()
 
@@ -117,6 +118,11 @@ class Identity:
             raise WakeError(f"the upstream has {found}, not {route.spiffe_id}")
 
     def collector_context(self) -> ssl.SSLContext:
+        """The same object until a reload, since HTTP clients keep their connections by it."""
+        self._collector_context = self._collector_context or self._new_collector_context()
+        return self._collector_context
+
+    def _new_collector_context(self) -> ssl.SSLContext:
         keyring, config = self._keyring, self._keyring.config
         if config.identity.collector_ca:
             roots = chain_pem(self._authority(config.identity.collector_ca))

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import ssl
 import stat
@@ -44,6 +45,19 @@ async def test_one_private_file_is_an_svid_its_key_and_its_root(tmp_path):
     client.load_cert_chain(path)
     chain = shake_hands(client, identity.listener_context())[0]
     assert (await identity.identify(Presented("POST", "", {}, chain))).name == "support/researcher"
+
+
+def test_a_shared_file_stays_shared(tmp_path):
+    configure(tmp_path)
+    path = tmp_path / "shared" / "support.jwt"
+    path.parent.mkdir()
+    path.touch()
+    group = 4242 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+    os.chown(path, -1, group)
+    path.chmod(0o660)
+    assert token(tmp_path, "support", "--out", path).returncode == 0
+    assert (path.stat().st_gid, stat.S_IMODE(path.stat().st_mode), path.read_text()[:3]) == (group, 0o660, "eyJ")
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_renewal_keeps_the_file_fresh_and_the_token_id_the_same(tmp_path):

@@ -3,7 +3,7 @@ import ssl
 import pytest
 import trustme
 
-from tests.support.credentials import Ca, pem_of
+from tests.support.credentials import Ca, pem_of, serving
 from tests.support.identities import configure, local_leaf, running, shake_hands, until
 from tests.support.workload_api import WorkloadApi
 from wake_collector.errors import WakeError
@@ -20,15 +20,6 @@ def client(roots, certificate=None):
     context.verify_flags |= ssl.VERIFY_X509_STRICT
     if certificate:
         context.load_cert_chain(certificate)
-    return context
-
-
-def server(certificate, roots=None):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate)
-    if roots:
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_verify_locations(cadata=roots.decode())
     return context
 
 
@@ -83,19 +74,19 @@ async def test_an_upstream_is_checked_by_spiffe_id_and_shown_the_svid_through_ro
             await until(lambda: not identity.problems() and identity.svid().chain == own.certificates)
             crm = spire.ca.issue("/crm")
             assert (
-                shake_hands(context, server(crm.write(tmp_path / "a.pem"), pem_of(spire.ca.root)))[0][:1] == own.chain
+                shake_hands(context, serving(crm.write(tmp_path / "a.pem"), pem_of(spire.ca.root)))[0][:1] == own.chain
             )
             identity.check_upstream(route, crm.chain)
             for leaf in (spire.ca.issue("/agent"), retired.issue("/crm"), partner.issue(route.spiffe_id)):
                 with pytest.raises(ssl.SSLCertVerificationError):
-                    shake_hands(context, server(leaf.write(tmp_path / "a.pem")))
+                    shake_hands(context, serving(leaf.write(tmp_path / "a.pem")))
                 with pytest.raises(WakeError, match=route.spiffe_id):
                     identity.check_upstream(route, leaf.chain)
 
 
 def test_an_upstream_is_checked_by_name_under_a_private_ca(tmp_path):
     write_certificate(tmp_path, trustme.CA(), "crm.test")
-    upstream = server(tmp_path / "both.pem")
+    upstream = serving(tmp_path / "both.pem")
 
     def context(text):
         config = configure(tmp_path, text)
@@ -112,10 +103,10 @@ def test_an_upstream_is_checked_by_name_under_a_private_ca(tmp_path):
 )
 async def test_gateway_and_collector_know_each_other(tmp_path, text):
     files = write_certificate(tmp_path, trustme.CA()) if text else ()
-    config = configure(tmp_path, text + "\n[agents.support]")
+    config = configure(tmp_path, text)
     gateway, collector = Identity(config), Identity(config, role="collector")
     chain = shake_hands(gateway.collector_context(), collector.listener_context(*files))[0]
-    assert (await collector.identify(Presented("POST", "", {}, chain))).admitted
-    assert not (await gateway.identify(Presented("POST", "", {}, chain))).admitted
+    assert gateway.collector_context() is gateway.collector_context()
+    assert (await collector.identify(Presented("POST", "", {}, chain))).identity == gateway.svid().spiffe_id
     with pytest.raises(ssl.SSLCertVerificationError):
-        shake_hands(gateway.collector_context(), server(local_leaf(config, "/agent/a").write(tmp_path / "a.pem")))
+        shake_hands(gateway.collector_context(), serving(local_leaf(config, "/agent/a").write(tmp_path / "a.pem")))
