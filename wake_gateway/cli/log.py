@@ -90,9 +90,10 @@ def verify(
 @json_option
 @config_option
 def prove(event: str, index: int | None, output: Path | None, as_json: bool, config_path: str | None) -> None:
-    """Write a proof of one event, payload included, that `wake log verify FILE` checks offline.
+    """Write a self-contained proof of one event.
 
-    EVENT is an event's id, or the start of one.
+    EVENT is an event's id, or the start of one. The proof holds the payload too, and `wake log verify FILE` checks it
+    offline.
     """
     from wake_collector.log import proof
     from wake_collector.log.checker import load_log_key
@@ -149,7 +150,7 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 def _describe_log(report: "Report") -> Iterator[str]:
     if report.ok:
-        yield f"Verified: {report.origin} is intact, with {report.size:,} entries."
+        yield f"Verified: {report.origin} is intact, with {_entries(report.size)}."
     else:
         yield f"FAILED: {report.origin} does not verify."
     if report.checkpoint:
@@ -157,7 +158,7 @@ def _describe_log(report: "Report") -> Iterator[str]:
         yield f"  payload files: {report.payload_files:,}"
         yield f"  root hash:     {report.checkpoint.splitlines()[2]}"
     if report.ok and report.since is not None:
-        yield f"  It extends the earlier checkpoint of {report.since:,} entries."
+        yield f"  It extends the earlier checkpoint of {_entries(report.since)}."
     for kind in _HEADINGS:
         listed = [finding for finding in report.findings if finding.kind == kind]
         yield from _describe_findings(listed)
@@ -173,7 +174,7 @@ def _describe_proof(report: "ProofReport") -> Iterator[str]:
         yield "FAILED: this is no proof of a valid event."
         yield from _describe_findings(report.findings)
         return
-    yield f"Verified: this event is entry {report.index} of {report.origin}, which then had {report.size:,} entries."
+    yield f"Verified: this event is entry {report.index} of {report.origin}."
     yield f"  signer: {report.signer}"
     yield f"  received: {moment((report.received_unix_nano or 0) / 1e9)}"
     yield from (f"  {name}: {value}" for name, value in (report.attributes or {}).items())
@@ -186,3 +187,7 @@ def _describe_findings(findings: list["Finding"]) -> Iterator[str]:
         yield _HEADINGS[findings[0].kind]
     for finding in findings:
         yield f"  {finding.message}{f' (event {finding.event})' if finding.event else ''}"
+
+
+def _entries(count: int) -> str:
+    return "1 entry" if count == 1 else f"{count:,} entries"

@@ -39,7 +39,7 @@ class LogWriter:
                 undo.callback(self._claim.close)
                 edge = self._resume(storage)
             except LogDamaged as error:
-                advice = "Nothing was changed. Put back the true log and its key; docs/log.md tells how to start afresh"
+                advice = "Restore the true log and its key, or see docs/log.md for how to start a new one"
                 message = f"refusing to write to the log at {storage}: {error}. {advice}"
                 raise LogDamaged(message, error.file, error.index) from None
             self._claim.recover(edge)
