@@ -1,0 +1,220 @@
+"""What the page can ask and order. The brake's part never waits for the log's, so a halt works whatever its state."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from wake_collector.console.fleet import Fleet, fleet_of
+from wake_collector.console.picture import MOST_DETAIL, Cause, Reach, cause_of, reach_of
+from wake_collector.console.rows import Detail, Row, detail_of, row_of
+from wake_collector.console.sources import Sources, in_thread
+from wake_collector.console.survey import Survey, Surveyed
+from wake_collector.errors import WakeError
+from wake_collector.log.checker import load_log_key
+from wake_collector.log.errors import LogDamaged
+from wake_collector.log.reader import LogReader, NoLog
+from wake_collector.log.storage import open_storage
+from wake_collector.provenance.index import Index
+from wake_collector.provenance.logged import Filter, NoSuchEvent
+
+ANSWER_SECONDS = 8
+MOST_ROWS = 500
+# An audit derives every edge, and new events wait for that. Above this size it runs only when it is asked for.
+MOST_AUDITED_UNASKED = 20_000
+VERIFY_NICENESS = 15
+
+_EVENT_NAME = re.compile(r"@[0-9]+|[0-9a-fA-F-]{8,36}")
+
+
+class Nothing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Search(Nothing, frozen=True):
+    search: str = ""
+
+
+class Listing(Search, frozen=True):
+    agent: str | None = None
+    tool: str | None = None
+    kind: str | None = None
+    trace: str | None = None
+    minutes: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    invalid: bool = False
+    before: int | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MOST_ROWS)] = 100
+
+
+class Subject(Nothing, frozen=True):
+    id: str
+    detail: Annotated[int, msgspec.Meta(ge=1, le=MOST_DETAIL)] = 1
+
+
+class Halting(Nothing, frozen=True):
+    agents: tuple[str, ...] = ()
+    tokens: tuple[str, ...] = ()
+    fleet: bool = False
+    reason: str = ""
+    force: bool = False
+
+
+class Lifting(Nothing, frozen=True):
+    id: str
+    reason: str = ""
+
+
+class Checking(Nothing, frozen=True):
+    check: Literal["verify", "audit"]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """With a `problem` the value is unknown, which the page must not show as none."""
+
+    value: Any = None
+    problem: str | None = None
+
+
+class Check(msgspec.Struct, frozen=True):
+    running: bool
+    last: Surveyed | None
+
+
+class LogState(msgspec.Struct, frozen=True):
+    location: str
+    size: int
+    problem: str | None
+    is_damaged: bool
+    indexing: tuple[str, int, int] | None
+    verify: Check
+    audit: Check
+
+
+class Api:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._index = Index(sources.home, sources.log, self._note_progress)
+        self._storage = open_storage(sources.log)
+        self._indexing: tuple[str, int, int] | None = None
+        self._size = 0
+        self._surveys = {
+            "verify": Survey([*sources.wake, "log", "verify", "--json"], VERIFY_NICENESS),
+            "audit": Survey([*sources.wake, "audit", "--json"]),
+        }
+
+    async def stop(self) -> None:
+        for survey in self._surveys.values():
+            await survey.stop()
+
+    async def brake(self, _: Nothing) -> dict[str, Answer]:
+        every = {"gateway": self._sources.gateway_health, "collector": self._sources.collector_health}
+        every |= {name: partial(self._sources.control, name) for name in ("halts", "quarantines", "charters")}
+        return dict(zip(every, await asyncio.gather(*map(_answer, every.values())), strict=True))
+
+    async def halt(self, order: Halting) -> Any:
+        if order.fleet == bool(order.agents or order.tokens):
+            raise WakeError("name agents or tokens to halt, or else the fleet")
+        return await in_thread(lambda: self._sources.control("halt", **msgspec.structs.asdict(order)))
+
+    async def lift(self, order: Lifting) -> Any:
+        return await in_thread(lambda: self._sources.control("lift", id=order.id, reason=order.reason))
+
+    async def fleet(self, wanted: Search) -> dict[str, Fleet | str | None]:
+        asked = [partial(self._sources.control, name) for name in ("agents", "origins", "halts")]
+        logged, *known = await asyncio.gather(_answer(self._index.agents, seconds=2), *map(_answer, asked))
+        sightings, origins, halts = (each.value or [] for each in known)
+        return {
+            "fleet": fleet_of(logged.value or [], sightings, origins, halts, wanted.search.strip()),
+            "log_problem": logged.problem,
+            "gateway_problem": next((each.problem for each in known if each.problem), None),
+        }
+
+    async def log(self, _: Nothing) -> LogState:
+        problem = None
+        try:
+            self._size = await in_thread(self._log_size)
+        except (WakeError, OSError) as error:
+            problem = error
+        verify, audit = self._surveys.values()
+        verify.start_if_due(self._size)
+        if self._size <= MOST_AUDITED_UNASKED:
+            audit.start_if_due(self._size)
+        return LogState(
+            location=self._sources.log,
+            size=self._size,
+            problem=str(problem) if problem else None,
+            is_damaged=isinstance(problem, LogDamaged),
+            indexing=self._indexing,
+            verify=Check(verify.is_running, verify.last),
+            audit=Check(audit.is_running, audit.last),
+        )
+
+    async def check(self, wanted: Checking) -> None:
+        self._surveys[wanted.check].start(self._size)
+
+    async def events(self, wanted: Listing) -> list[Row]:
+        return await in_thread(lambda: self._events(wanted))
+
+    async def event(self, subject: Subject) -> Detail:
+        return await in_thread(lambda: detail_of(self._index.record(subject.id)))
+
+    async def why(self, subject: Subject) -> Cause:
+        return await in_thread(lambda: cause_of(self._index.why(subject.id), subject.detail))
+
+    async def blast(self, subject: Subject) -> Reach:
+        return await in_thread(lambda: self._blast(subject, is_origin=False))
+
+    async def origin(self, subject: Subject) -> Reach:
+        return await in_thread(lambda: self._blast(subject, is_origin=True))
+
+    def _blast(self, subject: Subject, *, is_origin: bool) -> Reach:
+        # An agent could give its event an id that reads as an origin.
+        name = subject.id if is_origin else f"@{self._index.event(subject.id).index}"
+        return reach_of(self._index.blast(name), subject.detail, is_origin=is_origin)
+
+    def _events(self, wanted: Listing) -> list[Row]:
+        search = wanted.search.strip()
+        conditions = Filter(
+            agent=wanted.agent,
+            tool=wanted.tool,
+            kinds=(wanted.kind,) if wanted.kind else (),
+            trace=wanted.trace,
+            since_ns=time.time_ns() - wanted.minutes * 60_000_000_000 if wanted.minutes else None,
+            invalid=wanted.invalid,
+            search=search or None,
+            before=wanted.before,
+        )
+        try:
+            found = self._index.events(conditions, wanted.limit)[::-1]
+        except NoLog:
+            return []
+        if _EVENT_NAME.fullmatch(search) and wanted.before is None:
+            with suppress(NoSuchEvent):
+                named = self._index.event(search)
+                found = [named, *(each for each in found if each.index != named.index)]
+        return [row_of(each) for each in found]
+
+    def _log_size(self) -> int:
+        try:
+            return LogReader(self._storage, load_log_key(self._sources.home / "public")).checkpoint().size
+        except NoLog:
+            return 0
+
+    def _note_progress(self, stage: str, done: int, total: int) -> None:
+        self._indexing = (stage, done, total) if done < total else None
+
+
+async def _answer(ask: Callable[[], object], seconds: float = ANSWER_SECONDS) -> Answer:
+    try:
+        return Answer(await asyncio.wait_for(in_thread(ask), seconds))
+    except TimeoutError:
+        return Answer(problem=f"no answer in {seconds} seconds")
+    except NoLog:
+        return Answer()
+    except (WakeError, OSError) as error:
+        return Answer(problem=str(error))

@@ -1,0 +1,92 @@
+"""Events as the page shows them: a line in a list, or the whole record."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+
+from wake import events
+from wake_collector.provenance.index import Record
+from wake_collector.provenance.lines import Line, deed
+from wake_collector.provenance.logged import Logged
+
+MOST_FIELDS = 1000
+LABEL_LENGTH = 120
+
+
+class Row(msgspec.Struct, frozen=True):
+    index: int
+    ref: str
+    kind: str
+    actor: str
+    deed: Line
+    gist: str
+    at: float
+    valid: bool
+
+
+class Field(msgspec.Struct, frozen=True):
+    """One value in a payload, as text: a browser would round a long number, which may be an account's."""
+
+    part: str
+    label: str
+    text: str
+
+
+class Detail(msgspec.Struct, frozen=True):
+    row: Row
+    trace: str
+    capture: str
+    signer: str
+    problem: str | None
+    seconds: float
+    redacted: tuple[str, ...]
+    attributes: list[tuple[str, str]]
+    fields: list[Field]
+    has_more_fields: bool
+    payload: str | None
+    payload_problem: str | None
+
+
+def row_of(event: Logged) -> Row:
+    at = event.happened_ns / 1e9
+    return Row(event.index, event.ref, event.kind, event.actor, deed(event), event.gist, at, event.valid)
+
+
+def detail_of(record: Record) -> Detail:
+    fields = [] if record.payload is None else list(islice(_fields(record.payload), MOST_FIELDS + 1))
+    return Detail(
+        row=row_of(record),
+        trace=record.trace_id,
+        capture=record.capture,
+        signer=record.signer,
+        problem=record.problem,
+        seconds=(record.end_ns - record.start_ns) / 1e9,
+        redacted=record.texts(events.PAYLOAD_REDACTED),
+        attributes=[(key, _text(value)) for key, value in sorted(record.attributes.items())],
+        fields=fields[:MOST_FIELDS],
+        has_more_fields=len(fields) > MOST_FIELDS,
+        payload=None if record.payload is None else json.dumps(record.payload),
+        payload_problem=record.payload_problem,
+    )
+
+
+def _fields(payload: object) -> Iterator[Field]:
+    """Those at the top come under no part, and the rest under the key at the top that holds them."""
+    stack: list[tuple[str, str, object]] = [("", "", payload)]
+    while stack:
+        part, label, value = stack.pop()
+        if not (value and isinstance(value, dict | list)):
+            yield Field(part, label, _text(value))
+            continue
+        if isinstance(value, dict) and not part and label:
+            part, label = label, ""
+        inner = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, each in reversed(list(islice(inner, MOST_FIELDS + 1))):
+            path = f"{label}[{key}]" if isinstance(value, list) else f"{label}.{key}" if label else str(key)
+            stack.append((part, path if len(path) <= LABEL_LENGTH else f"…{path[-LABEL_LENGTH:]}", each))
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)

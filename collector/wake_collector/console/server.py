@@ -1,0 +1,110 @@
+"""Serves the page and its API on loopback."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import typing
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from wake_collector.console.access import HOST, SESSION_PATH, Access, add_headers
+from wake_collector.console.api import Api
+from wake_collector.console.sources import Sources, Unreached
+from wake_collector.errors import WakeError
+from wake_collector.provenance.logged import NoSuchEvent
+
+STATIC = Path(__file__).with_name("static")
+SHUTDOWN_SECONDS = 0.5
+
+# Not left to `mimetypes`, which takes the system's word, and with `nosniff` a wrong type is a blank page.
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+
+def serve(sources: Sources, port: int, event: str | None, announce: Callable[[str], None]) -> None:
+    """Blocks until SIGINT or SIGTERM. `announce` gets the first link, and a new one whenever the last was used."""
+    try:
+        listener = socket.create_server((HOST, port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise WakeError(f"can't listen on {HOST}:{port}: {reason}. Choose another --port, or leave it out") from None
+    with listener:
+        asyncio.run(_serve(sources, listener, event, announce))
+
+
+async def _serve(sources: Sources, listener: socket.socket, event: str | None, announce: Callable[[str], None]) -> None:
+    port = listener.getsockname()[1]
+
+    def announce_link() -> None:
+        # Browsers send a fragment to no server.
+        view, query = ("event", {"id": event}) if event else ("fleet", {})
+        announce(f"http://{HOST}:{port}/#/{view}?{urlencode(query | {'ticket': access.ticket})}")
+
+    access, api = Access(port, announce_link), Api(sources)
+    runner = web.AppRunner(console_app(api, access), access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
+    await runner.setup()
+    stopping = asyncio.Event()
+    for each in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(each, stopping.set)
+    try:
+        await web.SockSite(runner, listener).start()
+        announce_link()
+        await stopping.wait()
+    finally:
+        await runner.cleanup()
+        await api.stop()
+
+
+def console_app(api: Api, access: Access) -> web.Application:
+    app = web.Application(middlewares=[access.guard])
+    app.on_response_prepare.append(add_headers)
+    app.router.add_post(SESSION_PATH, access.redeem, name="session")
+    for question in (api.brake, api.fleet, api.log, api.events, api.event, api.why, api.blast, api.origin):
+        app.router.add_get(f"/api/{question.__name__}", _handler(question))
+    for order in (api.halt, api.lift, api.check):
+        app.router.add_post(f"/api/{order.__name__}", _handler(order))
+    app.router.add_get("/{file:(?!api/).*}", _page_handler(), name="page")
+    return app
+
+
+def _page_handler() -> Handler:
+    files = {path.relative_to(STATIC).as_posix(): path for path in STATIC.rglob("*") if path.suffix in _TYPES}
+
+    async def handle(request: web.Request) -> web.Response:
+        if (path := files.get(request.match_info["file"] or "index.html")) is None:
+            raise web.HTTPNotFound
+        return web.Response(body=path.read_bytes(), content_type=_TYPES[path.suffix], charset="utf-8")
+
+    return handle
+
+
+def _handler(method: Callable[[Any], Awaitable[object]]) -> Handler:
+    """The request's query or body becomes the type of `method`'s one parameter."""
+    kind = next(iter(typing.get_type_hints(method).values()))
+
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            if request.method == "POST":
+                given = msgspec.json.decode(await request.read(), type=kind)
+            else:
+                given = msgspec.convert(dict(request.query), kind, strict=False)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise web.HTTPBadRequest(text=ascii(str(error))[1:-1]) from None
+        try:
+            result, status = await method(given), 200
+        except (WakeError, OSError) as error:
+            status = 404 if isinstance(error, NoSuchEvent) else 503 if isinstance(error, Unreached) else 409
+            result = {"error": str(error)}
+        # Unlike msgspec, json writes the halves of surrogate pairs that a payload may hold.
+        return web.Response(
+            text=json.dumps(msgspec.to_builtins(result)), status=status, content_type="application/json"
+        )
+
+    return handle

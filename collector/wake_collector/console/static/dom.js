@@ -1,0 +1,60 @@
+// Builds the page. Every string becomes a text node or an attribute's value, and never markup.
+
+const SVG = "http://www.w3.org/2000/svg";
+// Characters that hide text or reorder it, which is how an instruction gets past a person who reads it.
+const UNSEEN = /(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\u{e0100}-\u{e01ef}]/gu;
+
+export function visible(text) {
+  return String(text).replace(UNSEEN, (each) => `\\u{${each.codePointAt(0).toString(16)}}`);
+}
+
+/** h("a.big.red", { href }, "text", [more]). The attributes may be left out, and so is any false or null. */
+export function h(name, ...rest) {
+  const [tag, ...classes] = name.split(".");
+  return fill(document.createElement(tag || "div"), classes, rest);
+}
+
+export function svg(name, ...rest) {
+  const [tag, ...classes] = name.split(".");
+  return fill(document.createElementNS(SVG, tag), classes, rest);
+}
+
+function fill(element, classes, rest) {
+  const { class: more, ...attributes } = rest[0]?.constructor === Object ? rest.shift() : {};
+  const names = [...classes, more].flat().filter(Boolean).join(" ");
+  if (names) element.setAttribute("class", names);
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key.startsWith("on")) element[key] = value;
+    else if (isShown(value)) element.setAttribute(key, value === true ? "" : key === "title" ? visible(value) : value);
+  }
+  for (const child of nodes(rest)) element.append(child);
+  return element;
+}
+
+const isShown = (value) => value !== false && value !== null && value !== undefined;
+
+function nodes(children) {
+  const shown = children.flat(Infinity).filter((each) => isShown(each) && each !== "");
+  return shown.map((each) => (each instanceof Node ? each : new Text(visible(each))));
+}
+
+export function put(parent, ...children) {
+  parent.replaceChildren(...nodes(children));
+}
+
+/** Like `put`, but it alters what is there, so that focus, a selection and a click under way outlast an update. */
+export function patch(parent, ...children) {
+  const [old, fresh] = [[...parent.childNodes], nodes(children)];
+  fresh.forEach((node, at) => (old[at] ? alter(old[at], node) : parent.append(node)));
+  old.slice(fresh.length).forEach((node) => node.remove());
+}
+
+function alter(old, fresh) {
+  // An element with another key stands for another thing, and must not inherit a click meant for the old one.
+  if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) return old.replaceWith(fresh);
+  if (old instanceof Text) return old.data === fresh.data || (old.data = fresh.data);
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  old.onclick = fresh.onclick;
+  patch(old, [...fresh.childNodes]);
+}

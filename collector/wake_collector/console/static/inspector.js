@@ -1,0 +1,121 @@
+// All that is known of the event that is chosen in a graph.
+
+import { ask } from "./api.js";
+import { h, put } from "./dom.js";
+import { lookOf } from "./graph.js";
+import { badge, button, counted, deed, empty, eventRow, facts, failure, link, moment, notice, originChip, pill, shortRef, waiting } from "./parts.js";
+
+const FIRST_CHARACTERS = 1500;
+const SHORTEST_MARK = 4;
+const MOST_MARKS = 40;
+const RELATIONS = { asked: "asked for it", read: "went into its context", continues: "was its earlier turn", carried: "passed text on", declared: "is its parent" };
+const CAPTURES = { proxy: "The gateway", sdk: "The agent's own SDK", memory_adapter: "The agent's memory adapter" };
+
+export function inspector(picture, quote, signal, select) {
+  const element = h("aside.inspector", { "aria-label": "Details", tabindex: 0 });
+  const nodes = new Map(picture.nodes.map((node) => [node.id, node]));
+  let chosen;
+
+  async function show(node) {
+    chosen = node;
+    element.scrollTo(0, 0);
+    if (!node.row) return put(element, other(node));
+    const title = h("header", badge(node.row), h("h2", deed(node.row)));
+    put(element, title, waiting());
+    const detail = await ask("event", { id: `@${node.row.index}` }, signal).catch((error) => error);
+    if (chosen !== node) return;
+    if (detail instanceof Error) return put(element, title, failure(detail));
+    const inward = picture.links.filter((each) => each.edge && each.target === node.id);
+    const touching = picture.links.filter((each) => each.edge && [each.source, each.target].includes(node.id));
+    const quotes = quote && touching.some((each) => each.on_path) ? [quote] : touching.map((each) => each.edge.quote);
+    put(
+      element,
+      title,
+      detail.problem && notice("bad", "warning", "Invalid, so it vouches for nothing.", detail.problem),
+      node.is_possible && notice("warn", "warning", "Only possibly connected.", "The match that leads here fits other events too."),
+      section("Payload", payload(detail, quotes)),
+      inward.length > 0 && section("Fed by", inward.map((each) => evidence(each, nodes.get(each.source), select))),
+      section("Record", record(detail, node, node.id === picture.root)),
+    );
+  }
+
+  return { element, show };
+}
+
+const section = (title, ...body) => h("section", h("h3", title), body);
+
+function other({ shape, count, folded, notes }) {
+  if (shape === "origin") return empty("origin", "Content from this origin", "It entered at the events just below it. Choose any event to read its payload.");
+  const [title, items] = shape === "fold" ? [counted(count, "more event"), folded.map(eventRow)] : [`${counted(count, "parent")} not followed`, notes.map((note) => h("p.note", note))];
+  return [h("header", h("h2", title)), h(".rows", items), count > items.length && h("p.more", `The first ${items.length}. `, h("code", "wake why --all"), " and ", h("code", "wake blast --all"), " list the rest.")];
+}
+
+function evidence(each, source, select) {
+  const { how, evidence, quote } = each.edge;
+  return h(
+    ".evidence",
+    { class: each.on_path && "on-path" },
+    h("p", h("button.inline", { onclick: () => select(source.id) }, deed(source.row)), " ", h("span.faint", RELATIONS[how])),
+    h("p.faint", pill("", lookOf(each) === "lead" ? "possible" : lookOf(each)), " ", evidence),
+    quote && h("blockquote", quote),
+  );
+}
+
+function payload({ fields, has_more_fields, payload_problem, redacted }, quotes) {
+  if (payload_problem) return notice("bad", "warning", "The payload is lost.", payload_problem);
+  if (!fields.length) return h("p.faint", "This event has none.");
+  const marks = marksOf(quotes);
+  const parts = [...Map.groupBy(fields, (field) => field.part)];
+  return [
+    parts.map(([part, inside]) =>
+      h(".part", part && h("h4", part), inside.map(({ label, text }) => h(".pair", label && h("span.name", label), value(text, marks)))),
+    ),
+    has_more_fields && h("p.faint", `The first ${fields.length} values. The download has them all.`),
+    redacted.length > 0 && h("p.faint", `Redacted before logging: ${redacted.join(", ")}`),
+  ];
+}
+
+function marksOf(quotes) {
+  const pieces = [...new Set(quotes.flatMap((quote) => quote.split("…")).map((piece) => piece.trim()))];
+  const longest = pieces.filter((piece) => piece.length >= SHORTEST_MARK).sort((a, b) => b.length - a.length);
+  const patterns = longest.slice(0, MOST_MARKS).map((piece) => piece.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"));
+  return patterns.length ? new RegExp(`(${patterns.join("|")})`) : null;
+}
+
+function value(text, marks) {
+  const marked = (part) => (marks ? part.split(marks).map((piece, at) => (at % 2 ? h("mark", piece) : piece)) : part);
+  const element = h("span.text", marked(text.slice(0, FIRST_CHARACTERS)));
+  if (text.length > FIRST_CHARACTERS) {
+    element.append(button("small", () => element.replaceWith(h("span.text", marked(text))), `Show all ${counted(text.length, "character")}`));
+  }
+  return element;
+}
+
+function record(detail, { origins }, isRoot) {
+  const { row } = detail;
+  return [
+    facts(
+      ["Time", moment(row.at)],
+      ["Took", detail.seconds < 1 ? `${Math.round(detail.seconds * 1000)} ms` : `${detail.seconds.toFixed(1)} s`],
+      origins.length && ["Entered here", h(".chips", origins.map(originChip))],
+      ["Recorded by", Object.hasOwn(CAPTURES, detail.capture) ? CAPTURES[detail.capture] : detail.capture],
+      ["Signature", [row.valid ? pill("good", "Valid") : pill("bad", "Invalid"), " ", h("code", detail.signer)]],
+      ["Id", h("code", row.ref)],
+      ["Log entry", row.index],
+      ["Trace", h("a", { href: link("events", { trace: detail.trace }) }, h("code", shortRef(detail.trace)))],
+    ),
+    h("details", h("summary", "Attributes"), h(".part", detail.attributes.map(([name, text]) => h(".pair", h("span.name", name), value(text))))),
+    h(
+      ".chips",
+      !isRoot && h("a.button.small", { href: link("event", { id: row.ref }) }, "Why this?"),
+      h("a.button.small", { href: link("blast", { id: row.ref }) }, "What did it touch?"),
+      detail.payload !== null && button("small", () => download(`payload-${row.index}.json`, detail.payload), "Download payload"),
+    ),
+  ];
+}
+
+function download(name, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}

@@ -1,0 +1,103 @@
+// The pieces that several views are made of.
+
+import { parameters, state } from "./api.js";
+import { h } from "./dom.js";
+import { icon, known } from "./icons.js";
+
+export const link = (view, query = {}) => `#/${view}?${parameters(query)}`.replace(/\?$/, "");
+export const number = (count) => count.toLocaleString("en");
+export const counted = (count, noun, plural = `${noun}s`) => `${number(count)} ${count === 1 ? noun : plural}`;
+export const sentence = (text) => text.replace(/^(?!wake )./, (first) => first.toUpperCase()).replace(/\.?$/, ".");
+export const shortRef = (ref) => ref.slice(0, ref.startsWith("@") ? undefined : 8);
+
+export function span(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([each]) => seconds >= each) ?? [1, "s"];
+  return `${Math.floor(seconds / size)} ${unit}`;
+}
+
+export const moment = (at) => `${new Date(at * 1000).toISOString().slice(0, 23).replace("T", " ")} UTC`;
+
+export function clock(at) {
+  const isToday = moment(at).slice(0, 10) === moment(Date.now() / 1000).slice(0, 10);
+  return h("time", { title: moment(at) }, isToday ? moment(at).slice(11, 19) : moment(at).slice(5, 16));
+}
+
+export function ago(at) {
+  const seconds = Date.now() / 1000 - at;
+  return h("time", { title: moment(at) }, seconds < 5 ? "just now" : `${span(seconds)} ago`);
+}
+
+/** A message from Wake, whose commands stand between backticks. */
+export const prose = (text) => sentence(text).split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+
+export const pill = (tone, ...text) => h("span.pill", { class: tone }, text);
+export const badge = (row) => h("span.badge", { class: row.valid ? known(row.kind) : "denied" }, icon(row.valid ? row.kind : "warning"));
+export const deed = (row) => row.deed.map(([text, style]) => h(style === "strong" ? "bdi" : "span", { class: style }, text));
+export const plainDeed = (row) => row.deed.map(([text]) => text).join("");
+export const button = (look, onclick, ...text) => h("button.button", { type: "button", class: look, onclick }, text);
+
+export function originChip(origin) {
+  if (origin === "*") return h("span.chip.outside", "every origin");
+  const look = /^(tool|memory):/.test(origin) && "outside";
+  return h("a.chip", { class: look, href: link("origin", { id: origin }), title: `Downstream of ${origin}` }, origin);
+}
+
+export function eventRow(row) {
+  return h(
+    "a.row",
+    { href: link("event", { id: row.ref }), "data-key": row.index },
+    clock(row.at),
+    badge(row),
+    h("span.deed", deed(row)),
+    h("span.gist", row.gist),
+    h("span.ref", shortRef(row.ref)),
+  );
+}
+
+export function heading(title, about, ...actions) {
+  return h("header.heading", h("", h("h1", title), h("p", about)), h(".actions", actions));
+}
+
+export function card(title, aside, ...body) {
+  return h("section.card", h("header", h("h2", title), h(".actions", aside)), body);
+}
+
+export function tile(label, value, note, tone) {
+  return h(".tile", { class: tone }, h("span", label), h("b", value), h("small", note));
+}
+
+export function empty(symbol, title, about, command) {
+  return h(".empty", icon(symbol), h("h3", title), h("p", about), command && h("code.command", command));
+}
+
+export function notice(tone, symbol, title, ...body) {
+  return h(".notice", { class: tone }, icon(symbol), h(".words", h("strong", title), " ", body));
+}
+
+export function failure(error) {
+  if (error.status === 404) return empty("search", "Not in the log", prose(error.message));
+  return h(".empty.bad", { role: "alert" }, icon("warning"), h("h3", "This can't be shown"), h("p", prose(error.message)));
+}
+
+export function waiting(words = "Loading…") {
+  const [stage, done, total] = state.log?.indexing ?? [];
+  const about = stage ? `${stage}: ${number(done)} of ${number(total)}. The brake works meanwhile.` : words;
+  return h(".empty.waiting", h("span.spinner"), h("p", about));
+}
+
+export function copyable(text) {
+  const copy = async ({ currentTarget }) => {
+    await navigator.clipboard.writeText(text);
+    currentTarget.textContent = "Copied";
+  };
+  return h(".copyable", h("code", text), button("small", copy, "Copy"));
+}
+
+export function facts(...pairs) {
+  return h("dl.facts", pairs.filter(Boolean).map(([name, value]) => [h("dt", name), h("dd", value)]));
+}
+
+export function searchBox(label, value, oninput) {
+  const input = h("input", { type: "search", name: "search", placeholder: label, "aria-label": label, value, oninput });
+  return h("label.search", icon("search"), input, h("kbd", "/"));
+}

@@ -1,0 +1,78 @@
+import { onState, state } from "../api.js";
+import { h, patch } from "../dom.js";
+import { icon } from "../icons.js";
+import { scopeChips, scopeOf } from "../orders.js";
+import { ago, card, clock, counted, empty, failure, heading, link, number, pill, shortRef, tile, waiting } from "../parts.js";
+import { checkButton } from "./log.js";
+
+const MOST_HALTS = 100;
+const MOST_REFS = 8;
+const CHECKS = {
+  halt: "A call passed a halt",
+  sdk: "An SDK's report differs from the gateway's",
+  memory: "Memory doesn't match its signed write",
+  credential: "A credential crossed between agents",
+  listing: "A server changed its tools",
+  gap: "The record has a gap",
+  invalid: "An event is invalid",
+};
+
+export function findingsView(root, query, signal) {
+  onState(() => {
+    patch(root, heading("Findings", "The record, checked against itself.", checkButton("audit", "Audit now")), body(state.log));
+  }, signal);
+}
+
+function body(log) {
+  const last = log?.audit.last;
+  if (!last) {
+    const unasked = empty("findings", "Not audited yet", "An audit reads every event, so on a log of this size it runs when you ask.");
+    return h("section.card", !log || log.audit.running ? waiting("Auditing…") : unasked);
+  }
+  if (last.error) {
+    return h("section.card", log.size || log.problem ? failure({ message: last.error }) : empty("findings", "Nothing to audit yet", "The log has no events."));
+  }
+  const { report } = last;
+  const share = report.traced_share === null ? "–" : `${Math.floor(report.traced_share * 100)}%`;
+  const clean = empty("check", "No findings", "No call passed a halt, no credential crossed between agents, no tool changed, and the record has no gap.");
+  return [
+    h(
+      ".tiles",
+      tile("Findings", number(last.findings), ["audited ", ago(last.finished)], last.findings > 0 && "warn"),
+      tile("Events audited", number(report.events), log.size > report.events ? `${number(log.size - report.events)} newer` : "the whole log"),
+      tile("Traced to an origin", share, `${number(report.traced)} of ${counted(report.actions, "action")}`),
+      tile("Halts that held", number(report.halts.filter((halt) => !halt.passed).length), `of ${number(report.halts.length)}`),
+    ),
+    card(
+      "Findings",
+      null,
+      last.findings ? report.findings.map(finding) : clean,
+      last.findings > report.findings.length && h("p.more", `The first ${report.findings.length}. `, h("code", "wake audit --all"), " lists them all."),
+    ),
+    report.halts.length > 0 && card("Halts in the log", null, report.halts.slice(-MOST_HALTS).reverse().map(halt)),
+  ];
+}
+
+function finding({ check, message, at_ns, events }) {
+  const refs = events.slice(0, MOST_REFS).map((id) => h("a.chip", { href: link("event", { id }) }, shortRef(id)));
+  return h(
+    "article.order",
+    h("span.badge", { class: check === "halt" ? "denied" : "brake" }, icon("warning")),
+    h(".words", h("h3", CHECKS[check] ?? check), h("p", message), h(".chips", refs)),
+    h("span.faint", clock(at_ns / 1e9)),
+  );
+}
+
+function halt(each) {
+  const period = [clock(each.from_ns / 1e9), each.until_ns ? [" to ", clock(each.until_ns / 1e9)] : " until now"];
+  return h(
+    "article.order",
+    h("span.badge", { class: each.passed ? "denied" : "tool_listing" }, icon("brake")),
+    h(
+      ".words",
+      scopeChips(scopeOf(each)),
+      h("p.byline", h("a", { href: link("event", { id: each.event }) }, h("code", each.id)), h("span", period), h("span", `${counted(each.refused, "call")} refused`)),
+    ),
+    each.passed ? pill("bad", `${counted(each.passed, "call")} passed`) : pill("good", "Held"),
+  );
+}

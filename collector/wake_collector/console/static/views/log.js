@@ -1,0 +1,79 @@
+import { onState, order, state } from "../api.js";
+import { h, patch } from "../dom.js";
+import { icon } from "../icons.js";
+import { ago, card, copyable, counted, facts, heading, link, number, pill, prose, tile } from "../parts.js";
+
+/** What is known of the log's soundness. Only entries that a finished run has checked count as verified. */
+export function verdict() {
+  const { log } = state;
+  const say = (tone, word, title, about) => ({ tone, word, title, about });
+  if (!log) return say("", "unknown", "Unknown", "The console has not heard from wake ui.");
+  const { report, error, finished } = log.verify.last ?? {};
+  if (log.is_damaged || report?.tampered) {
+    return say("bad", "tampered", "The log was tampered with", prose(log.problem ?? "what is stored is not what the log's key signed"));
+  }
+  if (log.problem) return say("warn", "unreadable", "The log can't be read", prose(log.problem));
+  if (report && !report.ok) {
+    return say("bad", "unverified", "The log doesn't verify", "Some events are marked valid, but the trusted keys don't bear that out.");
+  }
+  if (!log.size && !report?.size) return say("", "empty", "The log is empty", "It is verified as soon as it holds an event.");
+  if (error) return say("warn", "unchecked", "The log could not be verified", prose(error));
+  if (!report?.size) return say("", "verifying", "Verifying…", `Checking ${counted(log.size, "entry", "entries")} in the background.`);
+  if (log.size < report.size) return say("bad", "shortened", "The log was shortened", `It had ${number(report.size)} entries, and has ${number(log.size)}.`);
+  const newer = log.size - report.size;
+  const about = [`Every hash, signature and payload of ${counted(report.size, "entry", "entries")} was checked `, ago(finished), "."];
+  if (!newer) return say("good", "verified", "The log is intact", about);
+  return say("good", `${Math.floor((100 * report.size) / log.size)}% verified`, "The log is intact so far", [about, ` ${number(newer)} newer await the next run.`]);
+}
+
+export function checkButton(check, label) {
+  const running = state.log?.[check].running;
+  const onclick = () => order("check", { check }).catch(() => {});
+  return h("button.button", { onclick, "aria-busy": running && "true" }, running && h("span.spinner"), label);
+}
+
+export function logView(root, query, signal) {
+  onState(() => {
+    const { tone, title, about } = verdict();
+    const report = state.log?.verify.last?.report;
+    patch(
+      root,
+      heading("Log", "The signed, append-only record behind everything shown here.", checkButton("verify", "Verify now")),
+      h("section.card.verdict", { class: tone }, h("span.badge", icon(tone === "good" ? "log" : tone ? "damaged" : "clock")), h("", h("h2", title), h("p", about))),
+      report && details(report),
+      card("Check it without this console", null, h(".padded", h("p", "Anyone with a copy of the log and its public keys can run the same check."), copyable("wake log verify .wake/log --trust .wake/public"))),
+    );
+  }, signal);
+}
+
+function details(report) {
+  return [
+    h(
+      ".tiles",
+      tile("Valid events", number(report.valid), `with ${counted(report.payload_files, "payload file")}`),
+      tile("Tampered", number(report.tampered), "changed since signing", report.tampered > 0 && "bad"),
+      tile("Unverified", number(report.unverified), "not by the trusted keys", report.unverified > 0 && "bad"),
+      tile("Logged as invalid", number(report.invalid), "kept as evidence", report.invalid > 0 && "warn"),
+    ),
+    report.findings.length > 0 && card("What was found", null, report.findings.map(finding)),
+    card(
+      "Checkpoint",
+      null,
+      h(
+        ".padded",
+        facts(
+          ["Log", h("code", report.origin)],
+          ["Location", h("code", state.log.location)],
+          report.root && ["Root hash", h("code", report.root)],
+          report.checkpoint && ["Signed note", h("pre", report.checkpoint.trim())],
+          report.restored.length && ["Read from locked versions", report.restored.join(", ")],
+        ),
+      ),
+    ),
+  ];
+}
+
+function finding({ kind, message, index }) {
+  const entry = index !== null && h("a.chip", { href: link("event", { id: `@${index}` }) }, `entry ${index}`);
+  return h("article.order", pill(kind === "invalid" ? "warn" : "bad", kind), h(".words", message), entry);
+}
