@@ -1,6 +1,7 @@
 """The brake's own cost per call, with one of everything and with a great deal, and a halt over many exchanges."""
 
 import asyncio
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from scripts.benchmarks.row import Row
 from tests.support.brakes import Gateway, caller, configure, tool
+from tests.support.postgres import Postgres, programs
 
 RULE = '[[flow.rules]]\nid = "r{0}"\ntools = ["lookup", "pay{0}*"]\nforbid_origins = ["tool:fetch{0}"]\n'
 CHARTER = """id = "c{0}"
@@ -58,6 +60,7 @@ async def measure(folder, quick):
         free, free_many, paid, paid_many = map(min, zip(*rounds, strict=True))
         assert (await one.listings.charters(""))[0].used == [10_000 * len(rounds)]
         assert await many.why(tool(crowd[-1], "wipe")) == "never"
+        await many.brake.roster.save()
         streams = [many.open(crowd[0]) for _ in range(EXCHANGES)]
         began = time.perf_counter()
         assert (await many.halt("agent0")).cut == len(streams)
@@ -73,6 +76,36 @@ async def measure(folder, quick):
     ]
 
 
+async def measure_replicas(folder, url, quick):
+    rule = RULE.format(0)
+    first, second, third = (Gateway(configure(folder / name, rule, url)) for name in "abc")
+    async with first, second, third:
+        await first.charter(CHARTER.format(0))
+        times = {"halt": [], "lookup": [], "refund": []}
+        for number in range(30 if quick else 200):
+            began = time.perf_counter()
+            halt = await first.halt(f"rogue{number}")
+            times["halt"].append(time.perf_counter() - began)
+            assert [each.state for each in halt.replicas] == ["confirmed"] * 3
+            await first.brake.journal.settle()
+            for name in ("lookup", "refund"):
+                began = time.perf_counter()
+                assert await second.cause(tool("agent0", name)) is None
+                times[name].append(time.perf_counter() - began)
+    where = "PostgreSQL on loopback, without fsync"
+    p99 = statistics.quantiles(times["halt"], n=100, method="inclusive")[98]
+    return [
+        Row(f"A halt confirmed by three replicas in one process, p99 ({where})", p99 * 1000, "ms", at_most=100),
+        Row(
+            "The same store, a call that a flow rule concerns, median", statistics.median(times["lookup"]) * 1000, "ms"
+        ),
+        Row("The same store, a call that a budget concerns, median", statistics.median(times["refund"]) * 1000, "ms"),
+    ]
+
+
 def rows(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         yield from asyncio.run(measure(Path(folder), quick))
+        if programs():
+            with Postgres() as server:
+                yield from asyncio.run(measure_replicas(Path(folder), server.database(), quick))

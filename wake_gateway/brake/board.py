@@ -62,7 +62,7 @@ class _Coverage:
 class Board:
     def __init__(self, orders: Iterable[Halt | Quarantine | Enforced], flow: FlowRules) -> None:
         """`orders` come oldest first."""
-        self.orders = {(each.charter if isinstance(each, Enforced) else each).id: each for each in orders}
+        self.orders = {each.id: each for each in orders}
         self.flow = flow
         self.halts = [each for each in self.orders.values() if isinstance(each, Halt)]
         self.quarantines = [each for each in self.orders.values() if isinstance(each, Quarantine)]

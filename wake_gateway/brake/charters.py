@@ -49,6 +49,7 @@ class Enforced:
 
     def __init__(self, charter: Charter, serial: int) -> None:
         self.charter = charter
+        self.id, self.scope = charter.id, charter.scope
         self.serial = serial
         self.expires = charter.expires or math.inf
         self.meters = [

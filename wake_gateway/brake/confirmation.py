@@ -21,8 +21,8 @@ LEASES_TO_WAIT = 2
 _CUTS = msgspec.json.Decoder(dict[str, Cuts])
 
 
-async def confirm_replicas(replica: Replica, version: int, outcome: Outcome) -> None:
-    """Fills in what was cut, and by whom."""
+async def confirm_replicas(replica: Replica, version: int, halt_id: str, outcome: Outcome) -> None:
+    """Fills in which replicas have the version, and what they cut for `halt_id`, which is empty for other changes."""
     leases: dict[str, Lease] = {}
     if replica.store.shared:
         try:
@@ -31,9 +31,9 @@ async def confirm_replicas(replica: Replica, version: int, outcome: Outcome) -> 
             outcome.unconfirmed.append(f"the other replicas could not be asked: {error}")
     elif replica.error:
         outcome.unconfirmed.append(str(replica.error))
-    reports = [replica.exchanges.cuts.get(outcome.id, Cuts())]
+    reports = [replica.exchanges.cuts.get(halt_id, Cuts())]
     for name, lease in sorted(leases.items(), key=lambda each: each[1].name):
-        cuts = reports[0] if name == replica.id else _CUTS.decode(lease.report).get(outcome.id, Cuts())
+        cuts = reports[0] if name == replica.id else _CUTS.decode(lease.report).get(halt_id, Cuts())
         reports += [] if name == replica.id else [cuts]
         state = "lost its lease" if lease.remaining < 0 else "confirmed" if lease.version >= version else "unconfirmed"
         outcome.replicas.append(ReplicaReport(lease.name, state, cuts.count))

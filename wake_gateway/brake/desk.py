@@ -162,7 +162,7 @@ class Desk:
             if awaits_move(self._brake.config) and not force:
                 raise WakeError("the state is still in SQLite, with its halts: run `wake state move`, or add --force")
             lost = [name for name in self._replica.board.orders if name not in self._replica.unsaved]
-            notes = [f"{name} is gone: {self._scope(name)}" for name in lost]
+            notes = [f"{name} is gone: {self._replica.board.orders[name].scope}" for name in lost]
             self._replica.fail(error or StateUnavailable("the state is being reset"))
             kept = await self._replica.paused(self._start_afresh)
             details = {"was": error.cause if error else "sound", "lost": lost, "kept": kept, "reason": reason}
@@ -196,7 +196,7 @@ class Desk:
     ) -> Outcome:
         """`wait` is for SDK processes."""
         version = await self._journal.commit(change_for(event, remove, put, clears))
-        await confirm_replicas(self._replica, version, outcome)
+        await confirm_replicas(self._replica, version, put.id if isinstance(put, Halt) else "", outcome)
         in_force_ns = time.time_ns()
         if put and wait is not None:
             await confirm_processes(self._replica, self._brake.processes, put, version, wait, outcome)
@@ -225,10 +225,6 @@ class Desk:
     def _named(self, agents: Sequence[str]) -> Names:
         """Calls are under an agent's name, so a halt on its listed identity must be one on that name."""
         return tuple(dict.fromkeys(self._brake.roster.by_identity.get(agent, agent) for agent in agents))
-
-    def _scope(self, name: str) -> str:
-        order = self._replica.board.orders[name]
-        return (order.charter if isinstance(order, Enforced) else order).scope
 
     def _not_liftable(self, name: str) -> str:
         board = self._replica.board

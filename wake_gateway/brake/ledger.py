@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import StrEnum
 from itertools import batched
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from wake_collector.errors import WakeError
 from wake_gateway.brake.charters import Counter
 from wake_gateway.brake.database import Database
 
-ROWS_PER_WRITE = 100
+ROWS_PER_WRITE = 64
 """A call may be waiting for its turn to write."""
 NAMES_PER_READ = 500
 MAX_MARKS = 200_000
@@ -66,6 +66,14 @@ def digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16] if text else b""
 
 
+def in_turns[T](items: Iterable[T]) -> Iterator[tuple[T, ...]]:
+    """A few at a time. Locks are not fair, the interpreter's included, so without a pause calls would starve."""
+    for turn, some in enumerate(batched(items, ROWS_PER_WRITE)):
+        if turn:
+            time.sleep(0.0002)
+        yield some
+
+
 class Ledger:
     def __init__(self, database: Database[Any]) -> None:
         self._database = database
@@ -98,7 +106,7 @@ class Ledger:
         if len(rows) == 1:
             self._database.write(_MARK + "excluded.until", *rows[0])
         else:
-            self._in_turns(_MARK + "excluded.until", rows)
+            self._write_each(_MARK + "excluded.until", rows)
 
     def claim(self, space: Space, name: str, until: float) -> bool:
         """True for just one of those who claim `name` before it expires."""
@@ -122,12 +130,12 @@ class Ledger:
                 sql = "SELECT until FROM wake_marks WHERE space = ? ORDER BY until DESC LIMIT 1 OFFSET ?"
                 edge = max([edge, *(until for (until,) in self._database.read(sql, space.value, MAX_MARKS))])
             sql = "SELECT space, name, item, until FROM wake_marks WHERE space = ? AND until <= ?"
-            self._in_turns(
+            self._write_each(
                 "DELETE FROM wake_marks WHERE space = ? AND name = ? AND item = ? AND until = ?",
                 sorted(self._database.read(sql, space.value, edge)),
             )
         counted = self._database.read("SELECT DISTINCT serial FROM wake_counts WHERE serial <= ?", version)
-        self._in_turns("DELETE FROM wake_counts WHERE serial = ?", sorted(r for r in counted if r[0] not in serials))
+        self._write_each("DELETE FROM wake_counts WHERE serial = ?", sorted(r for r in counted if r[0] not in serials))
 
     def _among(self, sql: str, values: Iterable[object], *parameters: object) -> list[Any]:
         return [
@@ -136,10 +144,7 @@ class Ledger:
             for row in self._database.read(f"{sql} IN ({', '.join('?' * len(some))})", *parameters, *some)
         ]
 
-    def _in_turns(self, sql: str, rows: Iterable[Any]) -> None:
-        for turn, some in enumerate(batched(rows, ROWS_PER_WRITE)):
-            if turn:
-                # Locks are not fair: without a pause, this thread would take the next turn too.
-                time.sleep(0.0002)
+    def _write_each(self, sql: str, rows: Iterable[Any]) -> None:
+        for some in in_turns(rows):
             with self._database.transaction() as connection:
                 connection.executemany(sql, some)

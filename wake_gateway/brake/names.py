@@ -51,10 +51,10 @@ async def out_of_reach(brake: Brake, names: Sequence[str], outcome: Outcome) -> 
     await brake.roster.save()
     family = {each for name in children for each in names_under(name)}
     seen = set(await brake.store.urgently(brake.roster.stored, Space.NAMES, family))
+    # Another replica may not have saved a caller yet.
+    seen.update(each for group in outcome.cuts for each in names_under(group.caller))
     notes = []
-    for name in children:
-        if name in seen:
-            continue
+    for name in (each for each in children if each not in seen):
         parents = sorted(names_under(name)[1:], key=len, reverse=True)
         parent = next((each for each in parents if each in seen), parents[-1])
         hosts = [each for each in outcome.processes if each.confirmed and set(each.agents) & {name, *parents}]
@@ -65,4 +65,16 @@ async def out_of_reach(brake: Brake, names: Sequence[str], outcome: Outcome) -> 
             f"{name} has never called with credentials of its own. The gateway alone can't stop calls that it makes "
             f"with {parent}'s. {inside}. To be sure: wake halt {parent}"
         )
+        notes += await brake.store.aside(_misspelt, brake, name)
     return notes
+
+
+def _misspelt(brake: Brake, name: str) -> list[str]:
+    # Instances all look alike, and one that is like another is no slip.
+    if "#" in name:
+        return []
+    start = f"{holder_of(name)}/"
+    kin = [each for each in brake.roster.stored(Space.NAMES) if each.startswith(start) and "#" not in each]
+    kin = [each for each in kin[-NAMES_TO_COMPARE:] if each not in names_under(name)]
+    near = difflib.get_close_matches(name[len(start) :], [each[len(start) :] for each in kin], 1, 0.75)
+    return [f"Did you mean {start}{each}? It has called, and this halt doesn't cover it." for each in near]

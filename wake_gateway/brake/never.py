@@ -34,7 +34,7 @@ class Never:
     """Raises ValueError, naming the cause, for policies that could not be enforced as written."""
 
     def __init__(self, text: str) -> None:
-        _check_size(text)
+        _check_text(text)
         try:
             parsed = json.loads(cedarpy.policies_to_json_str(text))
         except ValueError as error:
@@ -96,11 +96,13 @@ def _uid(kind: str, name: str) -> dict[str, str]:
     return {"type": kind, "id": name}
 
 
-def _check_size(text: str) -> None:
+def _check_text(text: str) -> None:
     if len(text.encode(errors="replace")) > MAX_BYTES:
         raise ValueError(f"never: it is larger than {MAX_BYTES >> 10} KiB")
     depth = operators = 0
     for token in _TOKEN.findall(text):
+        if not token.isascii() and not token.startswith(('"', "//")):
+            raise ValueError(f'never: this is not Cedar: {token[:40]} may stand only inside straight quotes (")')
         depth = max(0, depth + (token in ("(", "[", "{")) - (token in (")", "]", "}")))
         operators = 0 if token == ";" and not depth else operators + (token in _OPERATORS)
         if depth > MAX_DEPTH:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from wake_gateway.brake.patterns import check_given, check_names, check_patterns
+from wake_gateway.brake.patterns import check_given, check_names, check_patterns, check_scope
 from wake_gateway.config.values import Section
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]
@@ -24,8 +24,7 @@ class Halt(_Order, frozen=True):
     tokens: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        check_names("agents", self.agents)
-        check_names("tokens", self.tokens)
+        check_scope(self.agents, self.tokens)
         if not (self.fleet or self.agents or self.tokens):
             raise ValueError("a halt needs agents, tokens or the fleet")
 

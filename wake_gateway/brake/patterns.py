@@ -36,6 +36,17 @@ def check_names(field: str, names: Sequence[str] | None) -> None:
     check_patterns(field, names)
 
 
+def check_scope(agents: Sequence[str], tokens: Sequence[str]) -> None:
+    """Refuses what looks like the scope of a halt or a charter, but would cover no call."""
+    if any(token.startswith("eyJ") and token.count(".") == 2 for token in tokens):
+        raise ValueError("tokens: give a token's id (its jti claim, and wake.token.id in the log), not the token")
+    check_names("agents", agents)
+    check_names("tokens", tokens)
+    for name in agents:
+        if name.endswith(("/", "#")) and "://" not in name:
+            raise ValueError(f"agents: write {name!r} without its last {name[-1]}. A name covers its sub-agents")
+
+
 def check_given(**fields: Sequence[str] | None) -> None:
     """Refuses an empty list, which one reader takes for everything and another for nothing."""
     for field, patterns in fields.items():

@@ -24,6 +24,7 @@ from wake_gateway.brake.verdict import Denial, UnderWay
 from wake_gateway.config.file import Config
 
 POLL_SECONDS = 0.25
+LOOK_SECONDS = 20
 RENEWALS_PER_LEASE = 5
 TRUSTED_LEASE = 0.9
 """A replica stops this early, in case its clock runs slower than the database's."""
@@ -141,29 +142,36 @@ class Replica:
 
     async def _look(self) -> None:
         asked, afresh, flow = time.monotonic(), self.error is not None, self.board.flow
+        if self.store.shared:
+            # A server may keep a connection open and never answer.
+            self._set_timer("look", max(self.lease, LOOK_SECONDS), self.store.disconnect)
         head, board, adopt = await self.store.urgently(self._read, afresh, self._claim(), flow)
-        trusted_until = asked + self.lease * TRUSTED_LEASE if self.store.shared else math.inf
-        # Trust that ended during the look is regained by a look that reads everything.
-        if time.monotonic() >= trusted_until or (self.error and not afresh):
-            self._nudged.set()
-            return
         adopt(head)
         before, self.head = self.head, head
-        if self.error and before.epoch:
-            logger.info("Wake has the brake's state again")
-        self.error, self.trusted_until = None, trusted_until
-        metrics.HEALTHY.set(1)
         metrics.VERSION.set(head.version)
-        if self.store.shared:
-            self._set_timer("lease", trusted_until - time.monotonic(), self._lapse)
         if board:
             self._stored = list(board.orders.values())
             if self.unsaved or flow is not self.board.flow:
                 self.rebuild()
             else:
                 self._enforce(board)
-        if afresh or (before.epoch, before.rules_version) != (head.epoch, head.rules_version):
+        if (before.epoch, before.rules_version) != (head.epoch, head.rules_version):
             self.tell_sdks()
+        trusted_until = asked + self.lease * TRUSTED_LEASE if self.store.shared else math.inf
+        if time.monotonic() >= trusted_until or (self.error and not afresh):
+            # Trust that ended during this look is regained by the next, which has less to read.
+            self._nudged.set()
+        else:
+            self._trust(trusted_until, is_first=not before.epoch)
+
+    def _trust(self, until: float, *, is_first: bool) -> None:
+        if self.error:
+            logger.log(logging.DEBUG if is_first else logging.WARNING, "Wake has the brake's state, and takes calls")
+            self.tell_sdks()
+        self.error, self.trusted_until, self._last_failure = None, until, "no answer"
+        metrics.HEALTHY.set(1)
+        if self.store.shared:
+            self._set_timer("lease", until - time.monotonic(), self._lapse)
 
     def _read(self, afresh: bool, claim: Lease, flow: FlowRules) -> tuple[Head, Board | None, Callable[[Head], None]]:
         self.store.check()
@@ -172,15 +180,15 @@ class Replica:
         # The lease comes first. Whoever found it lapsed had stored their halt by then, so the read below finds it.
         self.store.renew(self.id, self.head.epoch, claim)
         head = self._read_head()
-        afresh = afresh or head.epoch != self.head.epoch
+        is_new = head.epoch != self.head.epoch
         board = None
-        if afresh or head.version != self.head.version:
-            known = {(each.charter if isinstance(each, Enforced) else each).id: each for each in self._stored}
+        if is_new or head.version != self.head.version:
+            known = {each.id: each for each in self._stored}
             orders: _Orders = []
-            for name, serial, order in self.store.orders(0 if afresh else self.head.version):
+            for name, serial, order in self.store.orders(0 if is_new else self.head.version):
                 orders.append(Enforced(order, serial) if isinstance(order, Charter) else order or known[name])
             board = Board(orders, flow)
-        return head, board, self._prepare(afresh)
+        return head, board, self._prepare(afresh or is_new)
 
     def _read_head(self) -> Head:
         head, known = self.store.head(), self.head
@@ -198,7 +206,7 @@ class Replica:
         error = StateUnavailable(f"this replica could not renew its lease ({self._last_failure})")
         if self.error is None:
             self.fail(error)
-            # Threads may be waiting on connections that will never answer.
+            # Frees the threads that calls and halts are waiting on.
             self.store.disconnect()
         return error
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 import msgspec
 
 from wake.coverage import names_under
-from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space
+from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space, in_turns
 from wake_gateway.brake.origins import holder_of, origin_of
 from wake_gateway.brake.reports import Sighting
 from wake_gateway.brake.store import Store
@@ -124,8 +124,12 @@ class Roster:
             self._store.announce()
 
     def _save(self, unsaved: dict[Caller, float]) -> None:
+        for some in in_turns(unsaved.items()):
+            self._save_some(some)
+
+    def _save_some(self, sightings: Iterable[tuple[Caller, float]]) -> None:
         callers, names, agents, renewed = {}, {}, {}, []
-        for caller, seen in sorted(unsaved.items(), key=lambda each: each[1]):
+        for caller, seen in sorted(sightings, key=lambda each: each[1]):
             until = seen + REMEMBERED_SECONDS
             callers[json.dumps([caller.name, caller.identity, caller.subject, caller.actors, caller.cut])] = until
             if (parties := self.parties(caller)).saved < seen - NAMES_SAVED_SECONDS:

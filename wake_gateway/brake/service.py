@@ -118,6 +118,11 @@ class Brake:
         replica = self.replica
         return replica.board.halted(caller, receiver) if monotonic() < replica.trusted_until else replica.distrust()
 
+    def check_lease(self) -> None:
+        """Call before forwarding bytes. A process that was frozen sees them before its lease's timer cuts them."""
+        if monotonic() >= self.replica.trusted_until:
+            self.replica.distrust()
+
     async def admit(self, calls: Sequence[Call]) -> Verdict:
         """Halts, then flow rules, then charters. Budgets come last, so that a refused call uses none."""
         replica, now = self.replica, time()
@@ -198,7 +203,6 @@ class Brake:
         return None
 
     def _require_trust(self) -> None:
-        # A process that was frozen may see bytes before it sees its lease's timer.
         if monotonic() >= self.replica.trusted_until:
             raise StateUnavailable(self.replica.distrust().message)
 

@@ -10,7 +10,7 @@ import msgspec
 
 from wake_gateway.brake.never import Never
 from wake_gateway.brake.orders import Budget, Charter, Goal
-from wake_gateway.brake.patterns import check_id, check_names
+from wake_gateway.brake.patterns import check_id, check_scope
 from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
 from wake_gateway.config.values import Duration, Section
 
@@ -33,8 +33,7 @@ class Terms(Section, frozen=True):
 
     def __post_init__(self) -> None:
         check_id(self.id)
-        check_names("agents", self.agents)
-        check_names("tokens", self.tokens)
+        check_scope(self.agents, self.tokens)
         if not (self.agents or self.tokens):
             raise ValueError("a charter needs agents or tokens, or it covers no call")
         if self.expires_in and self.expires_at is not None:

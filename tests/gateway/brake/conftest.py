@@ -1,7 +1,10 @@
 import pytest
+from msgspec.structs import replace
 
 from tests.support.brakes import Gateway, configure
 from tests.support.postgres import Postgres
+from wake_gateway.brake import desk
+from wake_gateway.brake.store import new_head
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +22,9 @@ def url(request):
 def start(tmp_path, url):
     """`async with start(toml) as gateway`, once on each store."""
     return lambda text="", **options: Gateway(configure(tmp_path, text, url, **options))
+
+
+@pytest.fixture
+def no_old_leases(monkeypatch):
+    """Dates a reset in the past, so that it needn't wait for the leases of the state before it to end."""
+    monkeypatch.setattr(desk, "new_head", lambda reset: replace(new_head(), reset_at=1))

@@ -71,7 +71,14 @@ async def test_halt_halts_and_lift(site):
 
 
 async def test_wrong_usage_exits_2_and_a_refusal_exits_1(site):
-    for arguments in ([], ["support", "--fleet"], ["supp*"], ["support", "--wait", "5"]):
+    for arguments in (
+        [],
+        ["support", "--fleet"],
+        ["supp*"],
+        ["support/"],
+        ["--token", "eyJa.b.c"],
+        ["support", "--wait", "5"],
+    ):
         await site.wake("halt", *arguments, exits=2)
     assert "an agent to lock" in await site.wake("quarantine", exits=2)
     assert "Did you mean support?" in await site.wake("halt", "suport", exits=1)

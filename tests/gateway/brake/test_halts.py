@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from prometheus_client import REGISTRY
 
 from tests.support.brakes import OPERATOR, caller, message, other, tool
 from wake_collector.errors import WakeError
@@ -124,6 +125,7 @@ async def test_it_says_when_a_name_has_no_credentials_of_its_own(start):
         [note] = (await gateway.halt("support/writer#7")).notes
         assert "The gateway alone can't stop" in note
         assert note.endswith("wake halt support/writer")
+        assert (await gateway.halt("support/wrter")).notes[1].startswith("Did you mean support/writer?")
 
 
 async def test_each_change_is_an_event_with_its_operator_and_a_redacted_reason(start):
@@ -158,3 +160,14 @@ async def test_agents_shows_who_calls_for_whom(start):
         assert billing.last_seen <= worker.last_seen
         assert (idle.agent, idle.last_seen) == ("idle", None)
         assert await gateway.listings.agents(OPERATOR, "alice") == [worker]
+
+
+async def test_metrics_follow_the_state(start):
+    async with start() as gateway:
+        halts = REGISTRY.get_sample_value("wake_brake_changes_total", {"action": "halt"}) or 0
+        gateway.open("billing")
+        await gateway.halt("support")
+        assert REGISTRY.get_sample_value("wake_brake_changes_total", {"action": "halt"}) == halts + 1
+        assert REGISTRY.get_sample_value("wake_brake_in_force", {"kind": "halt"}) == 1
+        assert [REGISTRY.get_sample_value(f"wake_brake_{name}") for name in ("healthy", "exchanges")] == [1, 1]
+    assert REGISTRY.get_sample_value("wake_brake_healthy") == 0

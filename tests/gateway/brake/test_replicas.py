@@ -7,6 +7,7 @@ import pytest
 from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, settled, tool
 from tests.support.postgres import Link, run_sql
 from wake_gateway.brake import state
+from wake_gateway.brake.store import Store
 
 pytestmark = pytest.mark.anyio
 
@@ -31,7 +32,8 @@ async def test_a_halt_returns_once_every_replica_has_cut(replicas):
     assert [gateway.brake.stopped(caller("rogue"), None).causes for gateway in replicas] == [(halt.id,)] * 3
     assert (halt.confirmed, halt.cut) == (True, 6)
     assert [(each.state, each.cut) for each in halt.replicas] == [("confirmed", 2)] * 3
-    await replicas[1].desk.lift(OPERATOR, halt.id)
+    lift = await replicas[1].desk.lift(OPERATOR, halt.id)
+    assert (lift.cut, lift.cuts, [each.cut for each in lift.replicas]) == (0, [], [0] * 3)
     assert [await gateway.cause(tool("rogue")) for gateway in replicas] == [None] * 3
 
 
@@ -141,12 +143,29 @@ async def test_replicas_ride_out_a_database_restart(replicas, postgres):
     assert stream.denials == []
 
 
-async def test_a_state_remade_by_a_newcomer_is_refused_until_one_replica_resets_it(replicas, url, tmp_path):
+async def test_a_state_remade_by_a_newcomer_is_refused_until_a_reset(replicas, url, tmp_path, no_old_leases):
     await replicas[0].halt("rogue")
     schema = url.rpartition("%3D")[2]
     await asyncio.to_thread(run_sql, url, f"DROP SCHEMA {schema} CASCADE; CREATE SCHEMA {schema}")
     state.create(configure(tmp_path / "new", url=url))
     await eventually(lambda: all("replaced" in "".join(each.brake.problems()) for each in replicas))
-    replicas[0].brake.replica.lease = 0.5
     await replicas[0].desk.reset(OPERATOR)
     await eventually(lambda: not any(each.brake.problems() for each in replicas[1:]))
+
+
+async def test_a_state_that_takes_longer_than_a_lease_to_load_is_still_loaded(tmp_path, url, monkeypatch):
+    async with Gateway(configure(tmp_path, url=url)) as first:
+        halt = await first.halt("rogue")
+        orders = Store.orders
+        monkeypatch.setattr(Store, "orders", lambda *arguments: time.sleep(1) or orders(*arguments))
+        async with Gateway(configure(tmp_path, url=url, lease="1s")) as second:
+            await eventually(lambda: second.brake.stopped(caller("rogue"), None).causes == (halt.id,))
+
+
+async def test_a_stalled_replica_cuts_before_its_timers_have_run(tmp_path, url):
+    async with Gateway(configure(tmp_path, url=url, lease="1s")) as gateway:
+        await eventually(gateway.brake.replica.is_trusted)
+        stream = gateway.open("support")
+        time.sleep(1)
+        gateway.brake.check_lease()
+        assert stream.denials[0].causes == ("unreadable-state",)

@@ -37,7 +37,7 @@ async def test_a_state_that_was_never_made_refuses_everything(tmp_path, url):
             await gateway.listings.halts(OPERATOR)
 
 
-async def test_a_state_lost_while_running_cuts_and_refuses_until_a_reset(start):
+async def test_a_state_lost_while_running_cuts_and_refuses_until_a_reset(start, no_old_leases):
     async with start() as gateway:
         old, stream = await gateway.halt("rogue"), gateway.open("support")
         lose(gateway)
@@ -47,7 +47,6 @@ async def test_a_state_lost_while_running_cuts_and_refuses_until_a_reset(start):
         with pytest.raises(WakeError, match="never remakes"):
             state.create(gateway.config)
         assert gateway.brake.stopped(caller("support"), None).causes == ("uninitialized-state",)
-        gateway.brake.replica.lease = 0.5
 
         again = await gateway.halt("rogue")
         assert not again.confirmed
@@ -59,14 +58,13 @@ async def test_a_state_lost_while_running_cuts_and_refuses_until_a_reset(start):
         assert dict(gateway.changes())["reset"]["lost"] == [old.id]
 
 
-async def test_a_sound_state_is_reset_only_by_force(start):
+async def test_a_sound_state_is_reset_only_by_force(start, no_old_leases):
     async with start() as gateway:
         await gateway.halt("rogue")
         state.create(gateway.config)
         with pytest.raises(WakeError, match="sound"):
             await gateway.desk.reset(OPERATOR)
         assert await gateway.cause(tool("rogue"))
-        gateway.brake.replica.lease = 0.5
         await gateway.desk.reset(OPERATOR, force=True)
         await gateway.restart()
         assert await gateway.cause(tool("rogue")) is None

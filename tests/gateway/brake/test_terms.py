@@ -49,6 +49,7 @@ def never(text):
         (never(ANY + ' when { resource in [Wake::Tool::""] };'), "never: a name is blank"),
         (never("forbid(principal == ?principal, action, resource);"), "never: a slot"),
         (never(ANY + " when { context.amount > 5 };"), "never: .*amount"),
+        (never("forbid(principal, action, resource == Wake::Tool::“wipe”);"), "never: .* “ may stand only inside"),
         (never("// nothing"), "never: there is no policy"),
         (never(ANY), "never: this is not Cedar"),
         (never(ANY + " when {" + "(" * 5000 + "true" + ")" * 5000 + "};"), "never: it is nested"),

@@ -1,0 +1,245 @@
+"""The brake's promises under races, kills and replicas, through the real mitmdump."""
+
+import http.client
+import json
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import pytest
+
+from tests.support.ports import PATIENCE, wait_for
+from tests.support.postgres import Link, Postgres
+from tests.support.stack import Stack
+from tests.support.upstream import Upstream, a2a_message, echo, tool_call
+from wake.quarantine import Quarantine
+
+CALLERS = 200
+NO_PAY = '[[flow.rules]]\nid = "no-pay"\ntools = ["pay"]\nforbid_origins = ["tool:fetch"]\n'
+BUDGET = 'id = "run"\nagents = ["billing"]\n[[budget]]\ntools = ["refund"]\ncalls = 10\n'
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Upstream() as running:
+        yield running
+
+
+@pytest.fixture
+def upstream(server):
+    server.script, server.received = answer, []
+    return server
+
+
+def answer(request):
+    if request.json.get("method") == "SendMessage":
+        return request.result({"message": {"messageId": "r", "role": "ROLE_AGENT", "parts": [{"text": "ok"}]}})
+    return echo(request)
+
+
+def streaming_until(returned):
+    """The tool `stream` sends events for ever, and marks as late those that it sends once `returned` is set."""
+
+    def script(request):
+        if request.json["params"].get("name") != "stream":
+            return answer(request)
+        request.begin()
+        while not request.hung_up.wait(0.1):
+            request.event({"jsonrpc": "2.0", "method": "notifications/message", "params": {"late": returned.is_set()}})
+        return None
+
+    return script
+
+
+@contextmanager
+def gateways(folder, upstream, urls, lease="60s"):
+    """One gateway for each state URL, joined as the docs say, with one collector."""
+    toml = NO_PAY + f'[routes.crm]\nkind = "mcp"\nupstream = "{upstream.url}/mcp"\n'
+    toml += "".join(f'[routes.{name}]\nkind = "a2a"\nupstream = "{upstream.url}/"\n' for name in ("relay", "payer"))
+    with ExitStack() as running:
+        stacks = []
+        for number, url in enumerate(urls):
+            text = toml + (f'[state]\nurl = "{url}"\nlease = "{lease if number else "60s"}"\n' if url else "")
+            if stacks:
+                text += f'[collector]\nlisten = "127.0.0.1:{stacks[0].ports["collector"]}"\n'
+                left_out = shutil.ignore_patterns("log", "spool", "collector")
+                shutil.copytree(stacks[0].home, folder / str(number) / ".wake", ignore=left_out)
+            stacks.append(running.enter_context(Stack(folder / str(number), text, collector=not stacks)))
+        yield stacks
+
+
+@pytest.fixture(scope="module", params=[1, 3], ids=["sqlite", "three-replicas"])
+def stacks(request, tmp_path_factory, server, adapter):
+    url = request.getfixturevalue("postgres").database() if request.param > 1 else None
+    with gateways(tmp_path_factory.mktemp(adapter), server, [url] * request.param) as running:
+        yield running
+
+
+@contextmanager
+def post(stack, headers, body, path="/mcp/crm"):
+    with closing(http.client.HTTPConnection("127.0.0.1", stack.ports["listen"], timeout=PATIENCE)) as connection:
+        connection.request("POST", path, json.dumps(body), headers | {"content-type": "application/json"})
+        yield connection.getresponse()
+
+
+def cause(stack, headers, body, path="/mcp/crm"):
+    """What refused the call, if anything did."""
+    with post(stack, headers, body, path) as reply:
+        text = reply.read()
+        assert reply.status == 200 or reply.getheader("wake-halt"), text
+        return reply.getheader("wake-halt")
+
+
+def names_of(upstream):
+    return [each.json["params"].get("name") for each in upstream.received]
+
+
+def test_nothing_covered_passes_after_a_halt_returns(stacks, upstream):
+    returned, streaming, called = threading.Event(), set(), set()
+
+    def listen(number, stack, headers):
+        with post(stack, headers, tool_call("stream")) as reply:
+            heard = reply.readline()
+            streaming.add(number)
+            return heard + reply.read()
+
+    def hammer(number, stack, headers):
+        while True:
+            late = returned.wait(0.1)
+            if cause(stack, headers, tool_call("late" if late else "early")) is None:
+                called.add(number)
+            if late:
+                return
+
+    upstream.script = streaming_until(returned)
+    callers = [(n, stacks[n % len(stacks)], stacks[0].headers(f"rogue/worker#{n}")) for n in range(CALLERS)]
+    with ThreadPoolExecutor(CALLERS) as pool:
+        try:
+            streams = [pool.submit(listen, *each) for each in callers[: CALLERS // 2]]
+            hammers = [pool.submit(hammer, *each) for each in callers[CALLERS // 2 :]]
+            wait_for(lambda: len(streaming | called) == CALLERS, "every caller to be under way")
+            halt = stacks[-1].wake_json("halt", "rogue")
+            acknowledged = time.time_ns()
+        finally:
+            returned.set()
+        heard = [each.result() for each in streams]
+        assert [each.result() for each in hammers] == [None] * len(hammers)
+
+    assert "late" not in names_of(upstream)
+    assert not any(b'"late": true' in text for text in heard)
+    assert all(halt["id"].encode() in text for text in heard)
+    assert halt["cut"] >= len(streams)
+    assert [each["state"] for each in halt["replicas"]] == (["confirmed"] * 3 if len(stacks) > 1 else [])
+    assert cause(stacks[0], stacks[0].headers("bystander"), tool_call("other")) is None
+    for stack in stacks:
+        stack.flush()
+    [change] = stacks[0].events("brake", where=lambda each: each.get("wake.brake.id") == halt["id"])
+    assert change.entry.valid
+    admitted = [each.entry.start_ns for each in stacks[0].events("tool_call") if "rogue" in each.agent]
+    assert max(admitted) < change.entry.end_ns < acknowledged
+
+
+def test_a_budget_holds_through_a_race_and_a_kill(stacks, upstream):
+    victim, headers = stacks[-1], stacks[0].headers("billing")
+    (victim.folder / "run.toml").write_text(BUDGET)
+    victim.wake("charter", "put", "run.toml")
+
+    def script(request):
+        if len(upstream.received) >= 3 and victim.gateway is doomed:
+            doomed.kill()
+        answer(request)
+
+    def refund(number):
+        with suppress(OSError, http.client.HTTPException):
+            return cause(stacks[number % len(stacks)], headers, tool_call("refund"))
+        return "killed"
+
+    upstream.script, doomed = script, victim.gateway
+    with ThreadPoolExecutor(CALLERS) as pool:
+        first = list(pool.map(refund, range(CALLERS)))
+        assert doomed.wait(PATIENCE) == -signal.SIGKILL
+        victim.start_gateway()
+        second = list(pool.map(refund, range(CALLERS)))
+
+    assert "killed" in first or len(stacks) > 1
+    assert 3 <= len(upstream.received) <= 10
+    assert second.count("charter:run") >= CALLERS - 7
+    assert victim.wake_json("charter", "list")[0]["used"] == [10]
+
+
+def test_content_cannot_be_laundered(stacks, upstream):
+    first, middle, last = stacks[0], stacks[len(stacks) // 2], stacks[-1]
+    headers = first.headers
+    assert cause(last, headers("payer"), tool_call("pay")) is None
+    assert cause(first, headers("reader/scout#1"), tool_call("fetch")) is None
+    assert cause(middle, headers("reader"), a2a_message(), "/a2a/relay") is None
+    assert cause(last, headers("relay/fresh#2"), a2a_message(), "/a2a/payer") is None
+    assert cause(first, headers("asker"), a2a_message(), "/a2a/payer") is None
+    tainted = [headers(name) for name in ("reader/fresh#9", "relay", "payer", "asker")]
+    tainted.append(headers("delegate", subject="alice", via=["payer"]))
+
+    assert [cause(middle, each, tool_call("pay")) for each in tainted] == ["policy:no-pay"] * 5
+    last.flush()
+    last.kill_gateway()
+    last.start_gateway()
+    assert [cause(last, each, tool_call("pay")) for each in tainted] == ["policy:no-pay"] * 5
+    assert cause(last, headers("stranger", subject="alice"), tool_call("pay")) is None
+    assert names_of(upstream).count("pay") == 2
+    assert first.events("denied", agent="payer")[0].payload["origins"] == ["tool:fetch"]
+
+
+def test_a_halt_reaches_the_sdk_and_outlasts_a_kill_but_a_lost_state_passes_nothing(tmp_path, upstream):
+    with gateways(tmp_path, upstream, [None]) as [stack]:
+        with closing(Quarantine(stack.rules_url, agent="support")):
+            wait_for(lambda: any(each["via"] == "sdk" for each in stack.control("agents")), "the SDK's first poll")
+            halt = stack.wake_json("halt", "support/researcher#7", "--wait", "60s")
+        assert [each["confirmed"] for each in halt["processes"]] == [True]
+        stack.kill_gateway()
+        stack.start_gateway()
+        assert cause(stack, stack.headers("support/researcher#7"), tool_call()) == halt["id"]
+
+        stack.kill_gateway()
+        shutil.rmtree(stack.home / "state")
+        assert "never remakes" in stack.wake("init", status=1).stderr
+        stack.start_gateway()
+        assert cause(stack, stack.headers("support"), tool_call()) == "uninitialized-state"
+        assert upstream.received == []
+        stack.wake("state", "reset")
+        assert cause(stack, stack.headers("support"), tool_call()) is None
+        assert {each["wake.brake.action"] for each in stack.events("brake", count=2)} == {"halt", "reset"}
+
+
+def test_a_replica_that_is_cut_off_or_frozen_passes_nothing_after_a_halt(tmp_path, upstream, postgres):
+    url = postgres.database()
+    with Link(postgres, url) as link, gateways(tmp_path, upstream, [url, link.url], lease="2s") as (near, far):
+        wait_for(lambda: cause(far, near.headers("rogue"), tool_call()) is None, "the second replica")
+        link.broken = True
+        halt = near.wake_json("halt", "rogue", "--force")
+        assert sorted(each["state"] for each in halt["replicas"]) == ["confirmed", "lost its lease"]
+        assert cause(far, near.headers("rogue"), tool_call("late")) == "unreadable-state"
+        link.broken = False
+        wait_for(lambda: cause(far, near.headers("rogue"), tool_call("late")) == halt["id"], "the replica's return")
+
+        returned = threading.Event()
+        upstream.script = streaming_until(returned)
+        with post(far, near.headers("other"), tool_call("stream")) as stream, ThreadPoolExecutor(1) as pool:
+            stream.readline()
+            far.gateway.send_signal(signal.SIGSTOP)
+            assert "lost its lease" in near.wake("halt", "other", "--force").stdout
+            returned.set()
+            waiting = pool.submit(cause, far, near.headers("other"), tool_call("late"))
+            # Late bytes gather at the frozen replica's sockets.
+            time.sleep(0.3)
+            far.gateway.send_signal(signal.SIGCONT)
+            assert waiting.result() is not None
+            assert b'"late": true' not in stream.read()
+    assert "late" not in names_of(upstream)
