@@ -1,5 +1,6 @@
 """wake why, blast and audit."""
 
+import shutil
 import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -123,14 +124,16 @@ def open_index(config: "Config") -> "Index":
 
 
 def print_why(index: "Index", event: str, *, whole: bool = False) -> None:
+    from wake_collector.provenance.lines import wrapped
     from wake_collector.provenance.tree import Tree
 
     found = index.why(event)
     tree = Tree(found, whole=whole)
     shown = set(tree.shown())
-    print_lines(
-        tree.lines(index.short_refs([each for each in (*found.events, *found.possible) if each.index in shown]))
-    )
+    lines = tree.lines(index.short_refs([each for each in (*found.events, *found.possible) if each.index in shown]))
+    # A pipe has no width, unless COLUMNS gives it one.
+    width = shutil.get_terminal_size((sys.maxsize, 0)).columns
+    print_lines(part for line in lines for part in wrapped(line, width))
 
 
 def print_lines(lines: Iterable["Line"]) -> None:

@@ -5,7 +5,7 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import chain
 
 from wake import events
 from wake_collector.provenance.finding import Finding, Payloads, finding
@@ -24,6 +24,8 @@ GRACE_NS = 15 * SECOND_NS
 LINKED_GRACE_NS = 900 * SECOND_NS
 # The clocks of an agent's host and of the gateway may differ by this much.
 CLOCKS_NS = 5 * SECOND_NS
+# Longer steps are few, and are listed apart so that the rest can be searched by their start.
+LONG_STEP_NS = 10 * SECOND_NS
 
 
 def check_sdks(database: sqlite3.Connection, payloads: Payloads, since_ns: int) -> Iterator[Finding]:
@@ -74,8 +76,9 @@ class _Comparison:
         self._heard_ns = max((each.end_ns for each in reported), default=0)
         self._reports = [each for each in reported if each.kind != events.MODEL_CALL]
         self._by_id = {each.id: each for each in self._reports}
-        self._starts = [each.start_ns for each in self._reports]
-        self._ends = list(accumulate((each.end_ns for each in self._reports), max))
+        self._long = [each for each in self._reports if each.end_ns - each.start_ns > LONG_STEP_NS]
+        self._short = [each for each in self._reports if each.end_ns - each.start_ns <= LONG_STEP_NS]
+        self._starts = [each.start_ns for each in self._short]
         self._calls = sorted(filter(_is_plain_call, own), key=lambda each: each.start_ns)
         self._tools = {each.name for each in self._calls}
         self._taken: set[int] = set()
@@ -97,7 +100,7 @@ class _Comparison:
 
     def _pair(self, call: Logged, *, exactly: bool) -> Logged | None:
         linked = self._linked(call)
-        for report in linked or self._during(call, CLOCKS_NS):
+        for report in linked or chain.from_iterable(self._during(call, slack) for slack in (0, CLOCKS_NS)):
             # A framework's retries all name one step.
             free = bool(linked) or report.index not in self._taken
             if free and same_tool(report.name, call.name) and not (exactly and self._difference(call, report)):
@@ -110,8 +113,9 @@ class _Comparison:
 
     def _during(self, call: Logged, slack_ns: int) -> list[Logged]:
         """The reported tool calls that were under way when this one was, the one that ends nearest to it first."""
-        first = bisect_left(self._ends, call.start_ns - slack_ns)
-        near = self._reports[first : bisect_right(self._starts, call.end_ns + slack_ns)]
+        first = bisect_left(self._starts, call.start_ns - slack_ns - LONG_STEP_NS)
+        near = self._short[first : bisect_right(self._starts, call.end_ns + slack_ns)]
+        near += [each for each in self._long if each.start_ns <= call.end_ns + slack_ns]
         return sorted(
             (each for each in near if each.end_ns >= call.start_ns - slack_ns),
             key=lambda each: abs(each.end_ns - call.end_ns),

@@ -21,7 +21,7 @@ class Blast(msgspec.Struct, frozen=True):
     starts: list[Logged]
     """The event, or each one at which the origin entered."""
     events: list[Logged]
-    """What edges reach from the starts, in the log's order. `agents`, `calls` and `memory` sum it up."""
+    """What edges reach from the starts, earliest first. `agents`, `calls` and `memory` sum it up."""
     agents: list[str]
     calls: list[int]
     memory: list[str]
@@ -43,12 +43,14 @@ def blast(database: sqlite3.Connection, subject: str) -> Blast:
     found = walk(database, starts, back=False)
     known = load(database, [*found.sure, *found.possible])
     fed = {edge.child for edge in found.edges if edge.sure}.intersection(found.sure)
-    first, reached = [known[at] for at in sorted(starts)], [known[at] for at in sorted(fed)]
+    first, reached, possible = (
+        sorted(map(known.__getitem__, each), key=lambda event: (event.happened_ns, event.index))
+        for each in (starts, fed, found.possible)
+    )
     touched = [each for each in (*first, *reached) if each.valid]
     agents = _agents(touched)
     if is_origin and subject.startswith("agent:"):
         agents = list(dict.fromkeys([*(each.actor for each in first if each.actor), *agents]))
-    possible = [known[at] for at in sorted(found.possible)]
     others = [name for name in _agents(possible) if name not in agents]
     reason = f"--reason=downstream of {subject if is_origin else first[0].ref}"
     return Blast(

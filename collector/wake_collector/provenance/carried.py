@@ -1,22 +1,26 @@
 """Finds the earlier events whose text a step carries."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
+from heapq import heapify, heappop, heappush
 
 import msgspec
 
 from wake import events
-from wake_collector.provenance.choice import Choice, choose
+from wake_collector.provenance.choice import MOST_LEADS, Choice, choose
 from wake_collector.provenance.logged import as_list
-from wake_collector.provenance.marks import ENOUGH, Marks
+from wake_collector.provenance.marks import ENOUGH
 from wake_collector.provenance.steps import MOST_HOLDERS, SKEW_NS, Step, Steps, scope_of
 
 # A text with more marks than this is looked up by its sample.
 ALL_MARKS_UP_TO = 64
-# How many sources are compared in full for one text, the likeliest first.
-MOST_COMPARED = 1024
 # One identifier is all that links unrelated runs about the same customer, so after this long it is only a lead.
-LONE_TOKEN_NS = 3600 * 1_000_000_000
+LONE_TOKEN_NS = 24 * 3600 * 1_000_000_000
+# Code that builds a prompt, or acts on a model's words, does so at once.
+LONE_TOKEN_IN_MODEL_NS = 20 * 1_000_000_000
+REMOTE = "one identifier, perhaps from another run"
+# How many of a source's ancestors are searched for a sign of its run.
+LINEAGE = 12
 
 
 class Match(msgspec.Struct, frozen=True):
@@ -33,22 +37,25 @@ class Carried:
         self._marks = marks = steps.passages.marks(text)
         self._sought = marks.every if len(marks.every) <= ALL_MARKS_UP_TO else marks.kept()
         self._shares: dict[int, frozenset[int]] = {}
-        self._found = steps.holders(step, self._sought)
+        self._holders: dict[int, list[int]] = {}
+        self._holdings: dict[int, set[int]] = defaultdict(set)
         together: dict[str, list[int]] = defaultdict(list)
-        for mark, positions in self._found.items():
+        for mark, positions in steps.holders(step, self._sought).items():
             together[positions].append(mark)
-        held: dict[int, set[int]] = defaultdict(set)
         for positions, group in together.items():
-            for position in positions.split(","):
-                held[int(position)].update(group)
-        self._holdings = {
-            position: marks for position, marks in held.items() if self._may_feed(steps.get(position), after_ns)
-        }
+            sources = [at for at in map(int, positions.split(",")) if self._may_feed(steps.get(at), after_ns)]
+            for position in sources:
+                self._holdings[position].update(group)
+            self._holders.update(dict.fromkeys(group if sources else (), sources))
+        self._inputs = [each for each in map(steps.get, self._holdings) if each.kind != events.MODEL_CALL]
 
     def matches(self, writer: Step | None = None) -> list[Match]:
         """`writer` is the model call that is known to have written the text."""
         left = set(self._marks.every)
-        matches = list(self._written_by(writer, left)) if writer else []
+        matches: list[Match] = []
+        if writer:
+            matches += self._read_by(writer)
+            left -= self._shared(writer)
         matches += self._open_matches(left)
         self._note_own(left)
         return matches
@@ -61,61 +68,103 @@ class Carried:
             return step.kind != events.AGENT_MESSAGE and source.start_ns < step.acted_ns
         return source.streams or source.age_ns(step) >= -SKEW_NS
 
-    def _written_by(self, writer: Step, left: set[int]) -> Iterator[Match]:
+    def _read_by(self, writer: Step) -> Iterator[Match]:
         """What a model wrote came from its own conversation, or from nothing that the gateway saw."""
-        written = left & self._shared(writer)
         thread = self._steps.thread(writer)
-        for source in map(self._steps.get, self._holdings):
-            if source.kind != events.MODEL_CALL and self._was_read(source, thread):
-                shared = written & self._shared(source)
+        for source in self._inputs:
+            if self._was_read(source, thread):
+                shared = self._shared(writer) & self._shared(source)
                 if self._is_enough(shared, source):
                     yield Match(Choice([source]), self._marks.quote(shared))
-        left -= written
 
     def _open_matches(self, left: set[int]) -> Iterator[Match]:
-        """Takes the source that explains most, then the one that explains most of the rest, and so on."""
-        while len(self._shares) < MOST_COMPARED and (likeliest := self._likeliest(left)):
+        contests = list(self._contests(left))
+        anchors = {rivals[0].position for rivals, _ in contests if len(rivals) == 1}
+        if self._step.message is not None:
+            anchors.add(self._step.message)
+        for rivals, shared in contests:
+            choice = self._choose(rivals, shared, anchors)
+            for source in choice.sources:
+                yield Match(Choice([source], choice.sure, choice.reason), self._marks.quote(self._shared(source)))
+                if source.kind == events.MODEL_CALL and choice.sure:
+                    yield from self._read_by(source)
+
+    def _contests(self, left: set[int]) -> Iterator[tuple[list[Step], set[int]]]:
+        """The sources that explain most of the text, then those that explain most of the rest, and so on."""
+        queue = [(-self._weight(position, left), -position) for position in self._holdings]
+        heapify(queue)
+        while queue:
+            # Weights only fall, so the first one that is still true is the greatest.
+            was, position = (-each for each in heappop(queue))
+            if not (weight := self._weight(position, left)):
+                continue
+            heappush(queue, (-weight, -position))
+            if weight < was:
+                continue
+            likeliest = self._likeliest(position, weight, left)
             shares = {each.position: left & self._shared(each) for each in likeliest}
             best = max(likeliest, key=lambda each: self._marks.weight(shares[each.position]))
             shared = shares[best.position]
             if self._is_enough(shared, best):
-                rivals = [each for each in likeliest if self._marks.weight(shared - shares[each.position]) < ENOUGH]
-                choice = self._choose([each for each in rivals if shares[each.position]], shared)
-                for source in choice.sources:
-                    quote = self._marks.quote(self._shared(source))
-                    yield Match(Choice([source], choice.sure, choice.reason), quote)
-                    if source.kind == events.MODEL_CALL and choice.sure:
-                        yield from self._written_by(source, left)
-            left -= shared
+                tied = {at for at, share in shares.items() if share and self._marks.weight(shared - share) < ENOUGH}
+                yield [each for each in likeliest if each.position in tied], shared
+            left -= shared | self._holdings[best.position]
 
-    def _likeliest(self, left: set[int]) -> list[Step]:
-        weights = Counter({position: self._marks.weight(held & left) for position, held in self._holdings.items()})
-        ranked = weights.most_common(2 * MOST_HOLDERS)
-        # Two quotations of one text can differ in their samples, at the ends.
-        close = [self._steps.get(at) for at, weight in ranked if weight and weight >= ranked[0][1] - ENOUGH + 1]
-        return [each for each in close if each.age_ns(self._step) >= -SKEW_NS] or close
+    def _weight(self, position: int, left: Set[int]) -> int:
+        return self._marks.weight(self._holdings[position] & left)
 
-    def _choose(self, rivals: Sequence[Step], shared: Set[int]) -> Choice:
-        step = self._step
-        crowded = len(rivals) >= MOST_HOLDERS - 1
-        rivals = self._undominated(rivals)
-        alike = all(
-            (each.target, each.actor, each.received) == (rivals[0].target, rivals[0].actor, rivals[0].received)
-            for each in rivals
-        )
-        if alike and len(rivals) > 1:
+    def _likeliest(self, position: int, weight: int, left: Set[int]) -> list[Step]:
+        """A source and those that hold much the same. Two quotations of one text can differ in their samples' ends."""
+        others = {at for mark in self._holdings[position] & left for at in self._holders[mark]}
+        close = [self._steps.get(at) for at in sorted(others, reverse=True) if self._weight(at, left) > weight - ENOUGH]
+        return ([each for each in close if each.age_ns(self._step) >= -SKEW_NS] or close)[: 2 * MOST_HOLDERS]
+
+    def _choose(self, rivals: Sequence[Step], shared: Set[int], anchors: Set[int]) -> Choice:
+        step, crowded = self._step, len(rivals) >= MOST_HOLDERS - 1
+        tokens = self._marks.tokens.keys() & shared
+        if self._was_known(shared):
+            is_lead = tokens and len(rivals) == 1 and events.MODEL_CALL not in (step.kind, rivals[0].kind)
+            return Choice(rivals if is_lead else (), False, "the agent used this before any event gave it")
+        if len(rivals) > 1:
+            rivals = self._undominated(rivals)
+        if len(rivals) > 1 and anchors:
+            rivals = [each for each in rivals if not anchors.isdisjoint(self._lineage(each))] or rivals
+        alike = len({(each.target, each.actor, *each.received) for each in rivals}) == 1
+        if len(rivals) > 1 and len({(each.target, each.actor) for each in rivals}) == 1:
             rivals = [each for each in rivals if not self._is_spent(each)] or rivals
         choice = choose(step, rivals, alike=alike)
-        tokens = self._marks.tokens.keys() & shared
         if not choice.sure:
-            return (
-                Choice() if crowded and not alike and not tokens else Choice(choice.sources[:3], False, choice.reason)
-            )
-        if self._was_known(shared):
-            return Choice(choice.sources if tokens else (), False, "the agent used this before any event gave it")
-        if choice.sources[0].age_ns(step) > LONE_TOKEN_NS and len(tokens) == 1 and len(shared) <= ENOUGH:
-            return Choice(choice.sources, False, "one identifier, over an hour earlier")
+            is_boilerplate = crowded and not alike and not tokens
+            return Choice(() if is_boilerplate else choice.sources[:MOST_LEADS], False, choice.reason)
+        if len(tokens) == 1 and len(shared) <= ENOUGH and self._is_remote(choice.sources[0], shared):
+            return Choice(choice.sources, False, REMOTE)
         return choice
+
+    def _is_remote(self, source: Step, shared: Set[int]) -> bool:
+        if shared >= self._steps.given(source).every and source.kind != events.MODEL_CALL:
+            return source.age_ns(self._step) > LONE_TOKEN_NS
+        if source.kind == events.MODEL_CALL:
+            # A model that asked for a tool was speaking to that tool.
+            asked = "SELECT 1 FROM edges WHERE parent = ? AND how = 'asked'"
+            if self._steps.database.execute(asked, (source.position,)).fetchone():
+                return True
+        with_model = events.MODEL_CALL in (source.kind, self._step.kind)
+        return source.age_ns(self._step) > (LONE_TOKEN_IN_MODEL_NS if with_model else LONE_TOKEN_NS)
+
+    def _lineage(self, source: Step) -> set[int]:
+        """The source and its nearest ancestors, which tell the run that it belongs to."""
+        found, frontier = {source.position}, [source]
+        while frontier and len(found) < LINEAGE:
+            each = frontier.pop(0)
+            parents = self._steps.database.execute(
+                "SELECT parent FROM edges WHERE child = ? AND sure", (each.position,)
+            )
+            above = {parent for (parent,) in parents} if each.message is None else {each.message}
+            # An earlier turn is left out of a long conversation's lineage by the limit, so its start stands in.
+            above.add(self._steps.thread(each) or each.position if each.kind == events.MODEL_CALL else each.position)
+            frontier += map(self._steps.get, above - found)
+            found |= above
+        return found
 
     def _undominated(self, rivals: Sequence[Step]) -> list[Step]:
         """A model call speaks for all that its conversation read and said before it."""
@@ -128,27 +177,26 @@ class Carried:
 
     def _shared(self, source: Step) -> frozenset[int]:
         if source.position not in self._shares:
-            self._shares[source.position] = self._given(source).every & self._marks.every
+            shared = self._steps.given(source).every & self._marks.every
+            self._shares[source.position] = shared - self._steps.echoed(source)
         return self._shares[source.position]
-
-    def _given(self, source: Step) -> Marks:
-        return self._steps.passages.marks(self._steps.text_given(source.position))
 
     def _is_enough(self, shared: Set[int], source: Step) -> bool:
         if self._marks.weight(shared) >= ENOUGH:
             return True
-        return bool(shared) and shared >= set(self._given(source).phrases) > set()
+        phrases = self._steps.given(source).phrases
+        return 0 < len(phrases) < ENOUGH and shared >= set(phrases)
 
     def _was_read(self, source: Step, thread: int | None) -> bool:
         read = """SELECT 1 FROM edges JOIN steps ON position = child
-            WHERE parent = ? AND sure AND thread = ? AND acted_ns <= ?"""
+            WHERE parent = ? AND how = 'read' AND sure AND thread = ? AND acted_ns <= ?"""
         return bool(self._steps.database.execute(read, (source.position, thread, self._step.acted_ns)).fetchone())
 
     def _is_spent(self, source: Step) -> bool:
         """Of repeated calls, one that already fed a step like this one belongs to another run."""
         fed = self._steps.database.execute(
-            "SELECT child FROM edges WHERE parent = ? AND sure ORDER BY child DESC LIMIT ?",
-            (source.position, MOST_HOLDERS),
+            "SELECT child FROM edges WHERE parent = ? AND how = ? AND sure ORDER BY child DESC LIMIT ?",
+            (source.position, "read" if self._step.kind == events.MODEL_CALL else "carried", MOST_HOLDERS),
         )
         children = [self._steps.get(child) for (child,) in fed.fetchall()]
         return any((each.kind, each.target) == (self._step.kind, self._step.target) for each in children)
@@ -156,18 +204,18 @@ class Carried:
     def _was_known(self, shared: Set[int]) -> bool:
         """Whether this is the agent's own template or setting, which a result merely repeated."""
         scope = scope_of(self._step.actor)
-        held = self._found.keys() & shared
+        held = self._holders.keys() & shared
         own = self._steps.database.execute(
             """SELECT mark FROM own WHERE mark IN (SELECT value FROM json_each(?))
-            AND first_ns < (SELECT min(at_ns) FROM marks WHERE marks.mark = own.mark) - ?""",
-            (as_list(mark ^ scope for mark in held), SKEW_NS),
+            AND first_ns <= (SELECT min(at_ns) FROM marks WHERE marks.mark = own.mark) AND first_ns < ?""",
+            (as_list(mark ^ scope for mark in held), self._step.acted_ns),
         )
         known = {mark ^ scope for (mark,) in own}
         return bool(known) and self._marks.weight(held - known) < ENOUGH
 
     def _note_own(self, left: Set[int]) -> None:
         scope = scope_of(self._step.actor)
-        if unsourced := (self._sought & left) - self._found.keys():
+        if unsourced := (self._sought & left) - self._holders.keys():
             self._steps.database.execute(
                 """INSERT INTO own SELECT value, ?1 FROM json_each(?2) WHERE 1
                 ON CONFLICT DO UPDATE SET first_ns = ?1 WHERE first_ns > ?1""",

@@ -12,6 +12,7 @@ CLEAR_LEAD = 6
 JITTER_NS = 2_000_000
 # Sources that said different things compete until the earlier one is at least this old.
 RIVALRY_NS = 60_000_000_000
+MOST_LEADS = 3
 IDENTICAL = "identical calls"
 
 

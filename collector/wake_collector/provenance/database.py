@@ -49,7 +49,7 @@ CREATE TABLE edges (
     child INTEGER, parent INTEGER, how TEXT, sure INTEGER, evidence TEXT, quote TEXT, call TEXT,
     PRIMARY KEY (child, parent)
 ) WITHOUT ROWID;
-CREATE INDEX edges_by_parent ON edges (parent);
+CREATE INDEX edges_by_parent ON edges (parent, how);
 
 -- What deriving edges needs: the gateway's valid events, the marks that each gave an agent, the marks that an agent
 -- used with no source, and the steps whose edges are yet to be found.
@@ -62,8 +62,9 @@ CREATE TABLE pending (acted_ns INTEGER, event INTEGER, PRIMARY KEY (acted_ns, ev
 -- A memory label is only a pointer: it holds when the write that it names has the digest of what was read.
 CREATE VIEW declared AS
     SELECT claims.child, claims.parent AS id, parent.position AS parent,
-        parent.position IS NOT NULL AND parent.problem IS NULL AND (child.content IS NULL
-            OR child.kind = 'memory_write' OR (parent.kind = 'memory_write' AND parent.content IS child.content)) AS sound
+        parent.position IS NOT NULL AND parent.problem IS NULL AND (
+            child.kind != 'memory_read' OR (parent.kind = 'memory_write' AND parent.content IS child.content)
+        ) AS sound
     FROM claims JOIN events child ON child.position = claims.child
     LEFT JOIN events parent ON parent.id = claims.parent AND parent.standing = 1;
 """

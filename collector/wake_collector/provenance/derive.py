@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from wake import events
-from wake_collector.provenance.carried import Carried, Match
-from wake_collector.provenance.choice import Choice, choose
+from wake_collector.provenance.carried import REMOTE, Carried, Match
+from wake_collector.provenance.choice import MOST_LEADS, Choice, choose
 from wake_collector.provenance.database import transaction
 from wake_collector.provenance.marks import QUOTE_LENGTH, digest
 from wake_collector.provenance.passage import HANDLE, REQUEST, RESULT, SAID, USER, Passage, same_tool
@@ -79,7 +79,7 @@ class _Derivation:
             if waiting:
                 askers = [self._steps.get(position) for position in waiting]
                 choice = choose(self._step, self._finished(askers), alike=True)
-                for asker in choice.sources[:3]:
+                for asker in choice.sources[:MOST_LEADS]:
                     self._link(asker, ASKED, choice, evidence, call=waiting[asker.position].call)
                 return choice.sources[0] if choice.sure else None
         return None
@@ -89,13 +89,10 @@ class _Derivation:
         return [each for each in sources if each.age_ns(self._step) >= -SKEW_NS] or sources
 
     def _unanswered(self, asker: Step) -> list[Passage]:
-        requests = [each for each in map(self._steps.passages.get, asker.received) if each.role == REQUEST]
-        for (call,) in self._database.execute(
-            "SELECT call FROM edges WHERE parent = ? AND how = ? AND sure", (asker.position, ASKED)
-        ).fetchall():
-            if answered := next((each for each in requests if each.call == call), None):
-                requests.remove(answered)
-        return requests
+        asked = "SELECT call FROM edges WHERE parent = ? AND how = ? AND sure"
+        answered = {call for (call,) in self._database.execute(asked, (asker.position, ASKED))}
+        # Without an id there is no telling which of a reply's requests was answered.
+        return [each for each in self._steps.requests(asker.position) if not each.call or each.call not in answered]
 
     def _model_call(self) -> None:
         """Links what is new in the context. The call before it in the conversation stands for the rest."""
@@ -110,7 +107,7 @@ class _Derivation:
         if previous and step.sent and step.sent[-1] in seen:
             # A model that numbers its requests anew each turn can get the very same result again.
             fresh.append(self._steps.passages.get(step.sent[-1]))
-        asked = [*map(self._steps.passages.get, previous.received if previous else ()), *fresh]
+        asked = [*(self._steps.requests(previous.position) if previous else ()), *fresh]
         names = {each.call: each.name for each in asked if each.role == REQUEST}
         for passage in fresh:
             if passage.role == RESULT:
@@ -118,7 +115,7 @@ class _Derivation:
             elif passage.role != HANDLE and not (previous and passage.role in (SAID, REQUEST)):
                 matches = Carried(self._steps, step, passage.text).matches()
                 self._link_text(READ, matches)
-                if passage.role == USER and not matches:
+                if passage.role == USER and all(match.choice.reason == REMOTE for match in matches):
                     self._entered("user", passage)
 
     def _previous(self) -> Step | None:
@@ -128,7 +125,7 @@ class _Derivation:
                 earlier = self._closest(earlier)
             if earlier:
                 choice = choose(self._step, earlier, alike=True)
-                for each in choice.sources[:3]:
+                for each in choice.sources[:MOST_LEADS]:
                     self._link(each, CONTINUES, choice, "its reply is in the context")
                 return choice.sources[0] if choice.sure else None
         return None
@@ -159,14 +156,15 @@ class _Derivation:
                 "SELECT child FROM edges WHERE parent = ? AND how = ? AND sure AND call = ?",
                 (previous.position, ASKED, result.call),
             )
-            return [self._steps.get(child) for (child,) in rows.fetchall()]
-        calls = self._steps.holding(self._step, digest("answer", result.call))
+            calls = [self._steps.get(child) for (child,) in rows.fetchall()]
+        else:
+            calls = self._steps.holding(self._step, digest("answer", result.call))
         return calls if len(calls) == 1 else []
 
     def _entered(self, origin: str, passage: Passage) -> None:
         """Text that reached a model from somewhere that the gateway doesn't see: a person, or a tool in the agent."""
         self._database.execute(
-            "INSERT OR IGNORE INTO origins VALUES (?, ?, 1, ?)",
+            "INSERT OR REPLACE INTO origins VALUES (?, ?, 1, ?)",
             (self._step.position, origin, shorten(passage.text, QUOTE_LENGTH)),
         )
 

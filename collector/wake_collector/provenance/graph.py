@@ -13,10 +13,10 @@ DECLARED: Final = "declared"
 MOST_EVENTS = 100_000
 
 _EDGES = """
-    SELECT child, parent, how, sure, evidence, quote FROM edges WHERE {0} IN (SELECT value FROM json_each(?1))
+    SELECT child, edges.parent, how, sure, evidence, quote FROM json_each(?1) JOIN edges ON edges.{0} = value
     UNION ALL
-    SELECT child, parent, 'declared', 1, 'named in wake.parents', '' FROM declared
-    WHERE {0} IN (SELECT value FROM json_each(?1)) AND sound
+    SELECT child, declared.parent, 'declared', 1, 'named in wake.parents', ''
+    FROM json_each(?1) JOIN declared ON declared.{0} = value WHERE sound
 """
 
 

@@ -1,5 +1,6 @@
 """Reports as lines of styled pieces. Printing makes the pieces inert, so nothing here escapes or reads markup."""
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Literal
@@ -9,12 +10,14 @@ from wake_collector.provenance.logged import Logged
 from wake_collector.provenance.text import shorten
 
 NAME_LENGTH = 80
+NARROWEST = 40
 
 type Style = Literal["", "faint", "strong", "quote", "origin", "alarm", "good"]
 type Piece = tuple[str, Style]
 type Line = list[Piece]
 type Refs = Mapping[int, str]
 
+_WORD = re.compile(r" *[^ ]+| +")
 _VERBS = {
     events.TOOL_CALL: "called",
     events.MODEL_CALL: "asked the model",
@@ -42,14 +45,30 @@ def deed(event: Logged) -> Line:
 
 def stamp(event: Logged, refs: Refs, beside: Logged | None = None) -> Piece:
     """The event's id and time. The day is left out when it is that of the event `beside`."""
-    same_day = beside is not None and when(beside.start_ns)[:10] == when(event.start_ns)[:10]
-    return f"  {refs.get(event.index, event.ref)}  {when(event.start_ns, day=not same_day)}", "faint"
+    same_day = beside is not None and when(beside.happened_ns)[:10] == when(event.happened_ns)[:10]
+    return f"  {refs.get(event.index, event.ref)}  {when(event.happened_ns, day=not same_day)}", "faint"
+
+
+def wrapped(line: Line, width: int) -> Iterator[Line]:
+    """Breaks a line of a tree between words. Its first piece, when that is the branches, goes on down the left."""
+    has_branches = bool(line) and not line[0][0].strip("│├└─ ")
+    margin = line[0][0].replace("├─", "│ ").replace("└─", "  ") + "  " if has_branches else "  "
+    current: Line = line[:1] if has_branches else []
+    used, words = sum(len(text) for text, _ in current), 0
+    for text, style in line[has_branches:]:
+        for word in _WORD.findall(text):
+            if words and used + len(word) > max(width, len(margin) + NARROWEST):
+                yield current
+                current, used, word = [(margin, "faint")], len(margin), word.lstrip(" ")
+            current.append((word, style))
+            used, words = used + len(word), words + 1
+    yield current
 
 
 def listed(event: Logged, refs: Refs) -> Line:
     """One line of `wake log tail`."""
     gist: Line = [(f"  {event.gist}", "faint")] if event.gist else []
-    return [(f"{when(event.start_ns)}  {refs.get(event.index, event.ref):8}  ", "faint"), *deed(event), *gist]
+    return [(f"{when(event.happened_ns)}  {refs.get(event.index, event.ref):8}  ", "faint"), *deed(event), *gist]
 
 
 _INVALID: Piece = ("INVALID ", "alarm")

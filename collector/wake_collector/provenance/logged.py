@@ -56,6 +56,11 @@ class Logged(msgspec.Struct, frozen=True):
         return strings(self.attributes.get(attribute))
 
     @property
+    def happened_ns(self) -> int:
+        """An A2A reply starts with the message that it answers, so it happens at its end."""
+        return self.end_ns if self.text(events.A2A_DIRECTION) == "reply" else self.start_ns
+
+    @property
     def from_gateway(self) -> bool:
         return self.valid and self.capture == events.BY_PROXY
 

@@ -5,11 +5,9 @@ A phrase mark stands for six words in a row. A token mark stands for an identifi
 
 import re
 from collections.abc import Iterator, Set
+from functools import cached_property
 from hashlib import blake2b
-from itertools import islice
 from zlib import crc32
-
-import msgspec
 
 from wake_collector.provenance.text import shorten
 
@@ -24,20 +22,27 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|[{_UNSPACED}]")
 _BARE_TAG = re.compile(r"</?[a-z][a-z0-9]{0,9}>")
 _COMPOUND = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{5,200}[A-Za-z0-9]")
-_GROUPED = re.compile(r"\b([A-Z0-9]{4}(?: [A-Z0-9]{4}){1,7})\b( [A-Z0-9]{1,3}\b)?")
+_GROUPED = re.compile(r"\b([A-Z0-9]{4}(?:[ \u00a0\u202f][A-Z0-9]{4}){1,7})\b([ \u00a0\u202f][A-Z0-9]{1,3}\b)?")
 _URL = re.compile(r"""https?://([^\s"'<>()\[\]\\]{8,500})""")
 _EMAIL = re.compile(r"(?<![A-Za-z0-9._+-])[A-Za-z0-9._+-]{1,64}@[A-Za-z0-9-]{1,63}(?:\.[A-Za-z0-9-]{1,63}){1,8}")
 _DATE_OR_AMOUNT = re.compile(r"\d{4}-\d\d-\d\d(?:T.*)?|\d\d[.-]\d\d[.-]\d{4}|\d+\.\d+Z?|[1-9]\d?0+")
+_SEPARATORS = str.maketrans("", "", " \u00a0\u202f_.-")
+_LONG_PART = re.compile(r"[A-Za-z0-9]{14,}")
 
 type Span = tuple[int, int]
 
 
-class Marks(msgspec.Struct, frozen=True):
-    text: str
-    phrases: list[int]
-    """One for each word that starts a phrase, in order."""
-    tokens: dict[int, Span]
-    every: frozenset[int]
+class Marks:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        spelled = " ".join(_WORD.findall(_untagged(text))).lower().encode()
+        words = list(map(crc32, spelled.split()))
+        # One for each word that starts a phrase. The hash of a tuple of integers is the same in every process.
+        self.phrases = list(map(hash, zip(*(words[offset:] for offset in range(PHRASE_WORDS)), strict=False)))
+        self.tokens = {digest(token.lower()): span for token, span in _tokens(text)}
+        if 2 < len(words) < PHRASE_WORDS + ENOUGH - 1 and len(spelled) >= SHORTEST_WHOLE_TEXT:
+            self.tokens[hash((*words, 0))] = (0, len(text))
+        self.every = frozenset(self.phrases).union(self.tokens)
 
     def kept(self) -> set[int]:
         """The sample that goes in the index. It depends on the words alone, so a quotation keeps the same ones."""
@@ -50,27 +55,34 @@ class Marks(msgspec.Struct, frozen=True):
 
     def quote(self, marks: Set[int]) -> str:
         """The longest run of words among `marks`, and the tokens that it leaves out."""
-        pieces = [self.text[start:end] for mark, (start, end) in self.tokens.items() if mark in marks]
-        first, count = _longest_run(self.phrases, marks)
+        pieces = [self.text[slice(*span)] for span in sorted(self.tokens[mark] for mark in self.tokens.keys() & marks)]
+        first, count = self._longest_run(marks) if len(marks) > len(pieces) else (0, 0)
         if count >= (ENOUGH if pieces else 1):
-            words = list(islice(_WORD.finditer(_untagged(self.text)), first, first + count + PHRASE_WORDS - 1))
-            pieces.insert(0, self.text[words[0].start() : words[-1].end()])
+            pieces.insert(0, self.text[self._words[first][0] : self._words[first + count + PHRASE_WORDS - 2][1]])
         quoted: list[str] = []
         for piece in sorted(pieces[:8], key=len, reverse=True):
             if not any(piece in earlier for earlier in quoted):
                 quoted.append(shorten(piece, QUOTE_LENGTH))
         return " … ".join(quoted[:4])
 
+    @cached_property
+    def _words(self) -> list[Span]:
+        return [found.span() for found in _WORD.finditer(_untagged(self.text))]
 
-def marks_of(text: str) -> Marks:
-    spelled = " ".join(_WORD.findall(_untagged(text))).lower().encode()
-    words = list(map(crc32, spelled.split()))
-    # The hash of a tuple of integers is the same in every process. The index's format check covers a change to it.
-    phrases = list(map(hash, zip(*(words[offset:] for offset in range(PHRASE_WORDS)), strict=False)))
-    tokens = {digest(token.lower()): span for token, span in _tokens(text)}
-    if 2 < len(words) < PHRASE_WORDS + ENOUGH - 1 and len(spelled) >= SHORTEST_WHOLE_TEXT:
-        tokens[hash((*words, 0))] = (0, len(text))
-    return Marks(text, phrases, tokens, frozenset(phrases).union(tokens))
+    @cached_property
+    def _first_places(self) -> dict[int, int]:
+        return dict(zip(reversed(self.phrases), range(len(self.phrases) - 1, -1, -1), strict=True))
+
+    def _longest_run(self, marks: Set[int]) -> tuple[int, int]:
+        """Where it starts, and its length in phrases. The time goes with the marks, however long the text is."""
+        best, end = (0, 0), 0
+        for start in sorted(self._first_places[mark] for mark in self._first_places.keys() & marks):
+            if start >= end:
+                end = start
+                while end < len(self.phrases) and self.phrases[end] in marks:
+                    end += 1
+                best = max(best, (start, end - start), key=lambda run: run[1])
+        return best
 
 
 def digest(*parts: str) -> int:
@@ -86,6 +98,9 @@ def _tokens(text: str) -> Iterator[tuple[str, Span]]:
     for found in _COMPOUND.finditer(text):
         if not found[0].isalpha() and not _DATE_OR_AMOUNT.fullmatch(found[0]):
             yield from _identifier(found[0], found.span())
+            # A long identifier may stand inside a file's name, or after a prefix.
+            for part in () if found[0].isalnum() else _LONG_PART.finditer(text, *found.span()):
+                yield from _identifier(part[0], part.span())
     for found in _GROUPED.finditer(text):
         # A short last group may be the end of an account number, or the currency after it.
         yield from _identifier(found[1], found.span(1))
@@ -99,21 +114,9 @@ def _tokens(text: str) -> Iterator[tuple[str, Span]]:
         yield from ((found[0], found.span()) for found in _EMAIL.finditer(text))
 
 
-_SEPARATORS = str.maketrans("", "", " _.-")
-
-
 def _identifier(written: str, span: Span) -> Iterator[tuple[str, Span]]:
     """Nothing, unless it is too long and has too many digits to turn up by chance."""
     bare = written.translate(_SEPARATORS)
     digits = sum(map(str.isdigit, bare))
     if digits >= 8 or (3 <= digits < len(bare) >= 7) or (digits and len(bare) >= 12):
         yield bare, span
-
-
-def _longest_run(phrases: list[int], marks: Set[int]) -> tuple[int, int]:
-    best, count = (0, 0), 0
-    for position, phrase in enumerate(phrases):
-        count = count + 1 if phrase in marks else 0
-        if count > best[1]:
-            best = (position - count + 1, count)
-    return best

@@ -4,7 +4,7 @@ import sqlite3
 from functools import lru_cache
 from hashlib import blake2b
 
-from wake_collector.provenance.marks import Marks, marks_of
+from wake_collector.provenance.marks import Marks
 from wake_collector.provenance.passage import Passage
 
 CACHED_PASSAGES = 4096
@@ -18,8 +18,8 @@ class Passages:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._short_marks = lru_cache(CACHED_PASSAGES)(marks_of)
-        self._long_marks = lru_cache(CACHED_LONG_TEXTS)(marks_of)
+        self._short_marks = lru_cache(CACHED_PASSAGES)(Marks)
+        self._long_marks = lru_cache(CACHED_LONG_TEXTS)(Marks)
 
     def keep(self, passage: Passage) -> int:
         values = (passage.role, passage.text, passage.call, passage.name, passage.arguments)

@@ -38,7 +38,8 @@ def blast_lines(blast: Blast, refs: Refs, *, whole: bool) -> Iterator[Line]:
         yield [(f"This event is invalid, so nothing is traced from it: {first.problem}", "alarm")]
         return
     summary = (len(blast.events), "later event"), (len(blast.agents), "agent"), (len(blast.calls), "call")
-    yield [(f"It reached {', '.join(counted(*each) for each in summary)}; memory entries: {len(blast.memory):,}.", "")]
+    memory = f"{len(blast.memory):,} memory {'entry' if len(blast.memory) == 1 else 'entries'}"
+    yield [(f"It reached {', '.join(counted(*each) for each in summary)} and {memory}.", "")]
     steps = Counter(each.agent for each in (*blast.starts, *blast.events))
     agents: list[Line] = [[(name, "strong"), (f"  {counted(steps[name], 'event')}", "faint")] for name in blast.agents]
     yield from _section("Agents", agents, whole)

@@ -1,6 +1,7 @@
 """What an event's payload said, without the protocol around it."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ def read_payload(payload: bytes | None) -> Any:
         return None
     text = payload.decode(errors="replace")
     try:
-        return json.loads(text, parse_constant=str)
+        return json.loads(text, parse_constant=str, parse_float=_number)
     except (ValueError, RecursionError):
         return text
 
@@ -40,6 +41,11 @@ def arguments_of(attributes: Mapping[str, Any], sent: object) -> object:
     if "name" in params:
         return params.get("arguments")
     return {key: each for key, each in params.items() if key not in ("_meta", "method")}
+
+
+def _number(written: str) -> float | str:
+    """Infinity can't be written as JSON again."""
+    return number if math.isfinite(number := float(written)) else written
 
 
 def _speech(attributes: Mapping[str, Any], body: object) -> Speech:

@@ -4,7 +4,7 @@ Only the gateway's valid events become steps, so nothing that an agent reports c
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import msgspec
@@ -12,7 +12,7 @@ import msgspec
 from wake import events
 from wake.coverage import names_under
 from wake_collector.provenance.logged import Logged, as_list
-from wake_collector.provenance.marks import digest
+from wake_collector.provenance.marks import Marks, digest
 from wake_collector.provenance.passage import HANDLE, REQUEST, SAID, Passage, Speech
 from wake_collector.provenance.passages import Passages
 
@@ -22,6 +22,7 @@ SKEW_NS = 100_000_000
 # A mark is looked for only in this many of the latest events that gave it to an agent.
 MOST_HOLDERS = 16
 CACHED_STEPS = 16_384
+CACHED_TEXTS = 256
 
 _HOLDERS = f"""
     SELECT value, (
@@ -51,6 +52,8 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
     received: list[int]
     turn: list[int]
     """For a model call, the marks of the reply that its context ends with, the surest first."""
+    message: int | None
+    """For an A2A reply, the message that it answers."""
 
     @property
     def horizon_ns(self) -> int:
@@ -83,7 +86,9 @@ def reply_marks(passages: Sequence[Passage], end: int) -> list[int]:
 
 
 def request_marks(request: Passage) -> list[int]:
-    return [digest("arguments", str(request.arguments)), *([digest("call", request.call)] if request.call else [])]
+    """By its arguments, and by its id if it has one. Only the end of a name survives a framework's prefix."""
+    by_arguments = digest("arguments", request.name[-1:].lower(), str(request.arguments))
+    return [by_arguments, *([digest("call", request.call)] if request.call else [])]
 
 
 def handle_marks(passages: Iterable[Passage]) -> list[int]:
@@ -95,10 +100,12 @@ class Steps:
         self.database = database
         self.passages = Passages(database)
         self.get = lru_cache(CACHED_STEPS)(self._load)
-        self.text_given = lru_cache(64)(self.passages.received)
+        self._received = lru_cache(CACHED_TEXTS)(self.passages.received)
+        self.requests = lru_cache(CACHED_TEXTS)(self._requests)
+        self._sent = lru_cache(CACHED_TEXTS)(self.passages.sent)
 
     def add(self, event: Logged, speech: Speech, sent: list[int], received: list[int]) -> Step:
-        step = _step(event, speech, sent, received)
+        step = _step(event, speech, sent, received, self._message_of(event))
         scope = scope_of(step.receiver)
         self.database.execute(
             "INSERT INTO steps VALUES (?, ?, ?, NULL, ?)",
@@ -107,7 +114,7 @@ class Steps:
         self.database.execute("INSERT INTO pending VALUES (?, ?)", (step.acted_ns, step.position))
         self.database.execute(
             "INSERT OR IGNORE INTO marks SELECT value, ?, ? FROM json_each(?)",
-            (step.start_ns, step.position, as_list(mark ^ scope for mark in self._offered(event, step, speech))),
+            (step.start_ns, step.position, as_list(mark ^ scope for mark in self._offered(step, speech))),
         )
         return step
 
@@ -121,6 +128,15 @@ class Steps:
         positions = self.holders(step, [mark]).get(mark)
         return [self.get(int(each)) for each in positions.split(",") if int(each) != step.position] if positions else []
 
+    def given(self, source: Step) -> Marks:
+        return self.passages.marks(self._received(source.position))
+
+    def echoed(self, source: Step) -> frozenset[int]:
+        """The marks of the question that a result or reply answers. What it merely repeats didn't come from it."""
+        if source.kind == events.MODEL_CALL or (source.kind == events.AGENT_MESSAGE and source.message is None):
+            return frozenset()
+        return self.passages.marks(self._sent(source.position if source.message is None else source.message)).every
+
     def thread(self, step: Step) -> int | None:
         """For a model call, the position of the first call in its conversation."""
         thread: int | None = self.database.execute(
@@ -132,7 +148,10 @@ class Steps:
         stored = self.database.execute("SELECT step FROM steps WHERE position = ?", (position,)).fetchone()[0]
         return _decode_step(stored)
 
-    def _offered(self, event: Logged, step: Step, speech: Speech) -> set[int]:
+    def _requests(self, position: int) -> list[Passage]:
+        return [each for each in map(self.passages.get, self.get(position).received) if each.role == REQUEST]
+
+    def _offered(self, step: Step, speech: Speech) -> set[int]:
         marks = self.passages.marks("\n".join(each.text for each in speech.received)).kept()
         if step.kind == events.MODEL_CALL:
             marks.update(handle_marks(speech.received))
@@ -140,32 +159,31 @@ class Steps:
             marks.update(reply_marks(passages, len(passages)))
             marks.update(*(request_marks(each) for each in speech.received if each.role == REQUEST))
             return marks
-        # What a reply only echoes didn't come from it.
-        for asked in self._asked(event, step, speech):
-            marks -= self.passages.marks(asked).every
+        marks -= self.echoed(step)
         marks.update(digest("answer", each.call) for each in speech.sent if each.call)
         return marks
 
-    def _asked(self, event: Logged, step: Step, speech: Speech) -> Iterator[str]:
-        if step.kind != events.AGENT_MESSAGE:
-            yield from (each.text for each in speech.sent)
-        elif step.streams:
-            messages = self.database.execute(
-                """SELECT position FROM events INDEXED BY events_by_trace JOIN steps USING (position)
-                WHERE trace = ?1 AND kind = 'agent_message' AND actor = ?2 AND agent = ?3 AND start_ns <= ?4
-                ORDER BY position DESC LIMIT 1""",
-                (step.trace, step.receiver, step.actor, step.start_ns),
-            ).fetchall() or self.database.execute(
-                "SELECT position FROM events JOIN steps USING (position) WHERE id IN (SELECT value FROM json_each(?))",
-                (as_list(event.texts(events.PARENTS)),),
-            )
-            yield from (self.text_given(position) for (position,) in list(messages))
+    def _message_of(self, event: Logged) -> int | None:
+        """The message that a reply names. With the SDK it names other steps, and then it is the last in the trace."""
+        if event.text(events.A2A_DIRECTION) != "reply":
+            return None
+        for test, value in (
+            ("id IN (SELECT value FROM json_each(?))", as_list(event.texts(events.PARENTS))),
+            ("trace = ?", event.trace_id),
+        ):
+            if found := self.database.execute(
+                f"""SELECT position FROM events JOIN steps USING (position)
+                WHERE {test} AND +kind = 'agent_message' AND actor = ? AND agent = ? ORDER BY position DESC LIMIT 1""",
+                (value, event.agent, event.actor),
+            ).fetchone():
+                return int(found[0])
+        return None
 
 
 _decode_step = msgspec.msgpack.Decoder(Step).decode
 
 
-def _step(event: Logged, speech: Speech, sent: list[int], received: list[int]) -> Step:
+def _step(event: Logged, speech: Speech, sent: list[int], received: list[int], message: int | None) -> Step:
     is_message = event.kind == events.AGENT_MESSAGE
     is_reply = is_message and event.text(events.A2A_DIRECTION) == "reply"
     return Step(
@@ -183,6 +201,7 @@ def _step(event: Logged, speech: Speech, sent: list[int], received: list[int]) -
         sent=sent,
         received=received,
         turn=_turn(speech.sent) if event.kind in (events.MODEL_CALL, events.DENIED) else [],
+        message=message,
     )
 
 

@@ -1,6 +1,6 @@
 """The answer to `wake why`, as a tree with its conclusion under it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from wake import events
@@ -10,17 +10,19 @@ from wake_collector.provenance.lines import Line, Refs, counted, deed, stamp
 from wake_collector.provenance.why import Break, Entrance, Why, spanning_tree
 
 # Unless all are asked for: the events that are shown beside the ways to the origins, and how many origins get a way.
-NEAREST_SHOWN = 24
+NEAREST_SHOWN = 12
 ORIGINS_SHOWN = 24
+# Of the calls to one tool that fed one event.
+ALIKE_SHOWN = 3
 # Below this depth the tree stops indenting, and shows only the events where an origin entered.
 DEEPEST = 20
 
 _RELATIONS = {
     ASKED: "asked for it",
-    READ: "in its context",
+    READ: "went into the context",
     CONTINUES: "earlier turn",
-    CARRIED: "carried",
-    DECLARED: "carried",
+    CARRIED: "passed on",
+    DECLARED: "passed on",
 }
 
 
@@ -30,6 +32,7 @@ class Tree:
         self._whole = whole
         self._root = why.event.index
         self._events = {each.index: each for each in (*why.events, *why.possible)}
+        self._sure = {each.index for each in why.events}
         self._via = spanning_tree(self._root, [*why.edges, *why.leads])
         # A conversation is shown as its latest call, with all that its earlier turns took in.
         self._head = {self._root: self._root}
@@ -67,7 +70,9 @@ class Tree:
             at, first, rest, depth = stack.pop()
             above = self._branches(at, depth)
             notes = list(self._notes(at))
-            bar = "│  " if (above or notes) and depth < DEEPEST else "   "
+            if depth >= DEEPEST and not set(above) <= set(self._above[at]):
+                notes.append([("through more steps, which --all shows, to", "faint")])
+            bar = "│  " if above or notes else "   "
             if at != self._root:
                 yield [(first, "faint"), *deed(self._events[at]), stamp(self._events[at], refs, root), *self._tags(at)]
             for detail in self._details(at):
@@ -82,17 +87,26 @@ class Tree:
     def _origin_ends(self) -> set[int]:
         nearest: dict[str, int] = {}
         for entrance in self._why.entrances:
-            nearest.setdefault(entrance.origin, entrance.event)
+            # What lies behind a lead is shown only when nothing sure leads outside.
+            if entrance.event in self._sure or not self._why.sources:
+                nearest.setdefault(entrance.origin, entrance.event)
         ends = [*self._why.path[:1], *(each.event for each in self._why.sources), *nearest.values()]
         return {self._head[at] for at in ends[:ORIGINS_SHOWN]}
 
     def _chosen(self) -> set[int]:
         shown = {self._root}
-        nearest = [at for at in self._via if self._head[at] == at][:NEAREST_SHOWN]
-        for at in (*self._ends, *nearest):
+        for at in self._ends:
             while at not in shown:
                 shown.add(at)
                 at = self._head[self._via[at].child]
+        room = len(shown) + NEAREST_SHOWN
+        alike: Counter[tuple[int, str, str]] = Counter()
+        for at, edge in self._via.items():
+            below, event = self._head[edge.child], self._events[at]
+            alike[group := (below, event.kind, event.name)] += 1
+            is_next = self._head[at] == at and below in shown and below in self._sure
+            if is_next and len(shown) < room and alike[group] <= ALIKE_SHOWN:
+                shown.add(at)
         return shown
 
     def _branches(self, at: int, depth: int) -> list[int]:
@@ -120,10 +134,13 @@ class Tree:
         event, edge = self._events[at], self._via.get(at)
         if edge and (edge.derived or edge.quote):
             yield _evidence(edge)
-        if event.gist and not (edge and edge.quote) and (event.kind != events.MODEL_CALL or not edge):
+        is_news = not edge or event.kind == events.TOOL_CALL or (event.kind != events.MODEL_CALL and not edge.quote)
+        if event.gist and is_news:
             yield [(event.gist, "faint" if edge else "")]
         if self._turns[at]:
             yield [(f"with {counted(self._turns[at], 'earlier turn')} of this conversation", "faint")]
+        if hidden := sum(each not in self._shown for each in self._above[at]):
+            yield [(f"fed by {counted(hidden, 'more event')}, which --all shows", "faint")]
 
     def _notes(self, at: int) -> Iterator[Line]:
         most = None if self._whole else NEAREST_SHOWN
@@ -135,8 +152,6 @@ class Tree:
             ]
         for each in self._breaks[at][:most]:
             yield [(f"its parent {each.id} {each.why}", "alarm")]
-        if hidden := sum(each not in self._shown for each in self._above[at]):
-            yield [(f"and {hidden:,} more, which --all shows", "faint")]
 
     def _conclusion(self, refs: Refs) -> Iterator[Line]:
         why = self._why
@@ -160,8 +175,8 @@ class Tree:
 
 
 def _evidence(edge: Edge) -> Line:
-    relation = "" if edge.how == DECLARED and not edge.quote else _RELATIONS[edge.how]
-    line: Line = [(relation, "")] if edge.sure else [("unsure, ", "alarm"), (relation, "")]
+    relation = _RELATIONS[edge.how]
+    line: Line = [(relation, "")] if edge.sure else [("perhaps ", "alarm"), (relation, "")]
     if edge.quote:
         line.append((f' "{edge.quote}"', "quote"))
     return [*line, (f" (derived: {edge.evidence})", "faint")] if edge.derived else line

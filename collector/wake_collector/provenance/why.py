@@ -3,7 +3,8 @@
 import heapq
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 
 import msgspec
 
@@ -12,11 +13,12 @@ from wake_collector.provenance.choice import IDENTICAL
 from wake_collector.provenance.derive import CONTINUES
 from wake_collector.provenance.graph import Edge, walk
 from wake_collector.provenance.logged import Logged, as_list, load
-from wake_collector.provenance.marks import ENOUGH
+from wake_collector.provenance.marks import ENOUGH, Marks
 from wake_collector.provenance.passages import Passages
 
 # Texts are compared for this many of the nearest events and edges. The rest are listed without quotations.
 MOST_QUOTED = 500
+MOST_QUOTED_CHARACTERS = 8 << 20
 
 
 class Entrance(msgspec.Struct, frozen=True):
@@ -61,11 +63,29 @@ class Why(msgspec.Struct, frozen=True):
     truncated: bool
 
 
+class _Texts:
+    """The marks of events' texts, until the allowance for comparing them is spent."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._passages = Passages(database)
+        self._room = MOST_QUOTED_CHARACTERS
+        self.sent = cache(lambda position: self._marks(self._passages.sent, position))
+        self.received = cache(lambda position: self._marks(self._passages.received, position))
+
+    def said(self, position: int) -> Marks:
+        return self.sent(position) if self.sent(position).text else self.received(position)
+
+    def _marks(self, read: Callable[[int], str], position: int) -> Marks:
+        text = read(position) if self._room > 0 else ""
+        self._room -= len(text)
+        return self._passages.marks(text)
+
+
 def why(database: sqlite3.Connection, event: Logged) -> Why:
     found = walk(database, [event.index], back=True)
     known = load(database, [*found.sure, *found.possible])
-    passages = Passages(database)
-    edges = [_quoted(passages, edge) if rank < MOST_QUOTED else edge for rank, edge in enumerate(found.edges)]
+    texts = _Texts(database)
+    edges = [_quoted(texts, edge) if rank < MOST_QUOTED else edge for rank, edge in enumerate(found.edges)]
     # A call's own result came after it, so it is no part of why it was made.
     entrances = [
         each
@@ -76,7 +96,7 @@ def why(database: sqlite3.Connection, event: Logged) -> Why:
     origins = {each.origin for each in entrances if each.event in sure} | _agreed(edges, entrances, sure)
     tree = spanning_tree(event.index, edges)
     outside = {each.event for each in entrances if _is_outside(each.origin) and each.event in sure}
-    sources = list(_sources(passages, event, [known[at] for at in found.sure[1:MOST_QUOTED]]))
+    sources = list(_sources(texts, event, [known[at] for at in found.sure[1:MOST_QUOTED]]))
     sources.sort(key=lambda each: (each.event not in outside, -_hops(_path(tree, each.event), known)))
     return Why(
         event=event,
@@ -119,11 +139,11 @@ def _is_outside(origin: str) -> bool:
     return origin.startswith(("tool:", "memory:"))
 
 
-def _quoted(passages: Passages, edge: Edge) -> Edge:
+def _quoted(texts: _Texts, edge: Edge) -> Edge:
     if edge.derived or edge.quote:
         return edge
-    marks = passages.marks(passages.sent(edge.child) or passages.received(edge.child))
-    shared = marks.every & passages.marks(passages.received(edge.parent)).every
+    marks = texts.said(edge.child)
+    shared = marks.every & texts.received(edge.parent).every
     return msgspec.structs.replace(edge, quote=marks.quote(shared)) if marks.weight(shared) >= ENOUGH else edge
 
 
@@ -146,14 +166,14 @@ def _agreed(edges: Sequence[Edge], entrances: Sequence[Entrance], sure: set[int]
     return {origin for each in rivals.values() for origin in set.intersection(*each)}
 
 
-def _sources(passages: Passages, event: Logged, ancestors: list[Logged]) -> Iterator[Source]:
-    marks = passages.marks(passages.sent(event.index) or passages.received(event.index))
+def _sources(texts: _Texts, event: Logged, ancestors: list[Logged]) -> Iterator[Source]:
+    marks = texts.said(event.index)
     left = set(marks.every)
     for each in sorted(ancestors, key=lambda each: (_held_at(each), each.index)):
         if left and each.kind != events.MODEL_CALL:
-            shared = left & passages.marks(passages.received(each.index)).every
+            shared = left & texts.received(each.index).every
             if shared and each.kind == events.TOOL_CALL:
-                shared -= passages.marks(passages.sent(each.index)).every
+                shared -= texts.sent(each.index).every
             if marks.weight(shared) >= ENOUGH:
                 left -= shared
                 yield Source(each.index, marks.quote(shared))

@@ -228,3 +228,18 @@ def test_reported_and_invalid_events_neither_make_nor_blur_a_derived_edge(histor
     history.tool("a", "decoy", result=PAGE, by="sdk")
     history.forge(history.tool("a", "decoy", result=PAGE))
     assert parents(history, history.tool("a", "pay", {"to": IBAN})) == {id_of(page): "carried"}
+
+
+@pytest.mark.parametrize("written", [f"statement_{IBAN}.pdf", "DE89\u00a03704\u00a00044\u00a00532\u00a00130\u00a000"])
+def test_an_identifier_is_known_inside_a_name_and_with_other_spaces(history, written):
+    page = history.tool("a", "fetch", result=f"See {written}")
+    assert parents(history, history.tool("a", "pay", {"to": IBAN})) == {id_of(page): "carried"}
+
+
+def test_text_that_fans_out_and_in_again_is_followed_all_the_way(history):
+    numbers = range(1000)
+    history.tool("a", "list", result="\n".join(f"Invoice INV-{204815 + each} is open" for each in numbers))
+    for each in numbers:
+        history.tool("a", "pay", {"invoice": f"INV-{204815 + each}"}, f"receipt R-{77001234 + each}")
+    report = history.message("a", "b", ", ".join(f"R-{77001234 + each}" for each in numbers))
+    assert len(history.flush().why(id_of(report)).edges) == 2000
