@@ -21,11 +21,14 @@ from wake_gateway.capture.spool_part import Part
 from wake_gateway.config.file import Config
 
 SEND_SECONDS = 0.05
+BUSY_SEND_SECONDS = 0.1
+"""A request and its syncs cost as much as 25 events, so a busy gateway sends half as often."""
+BUSY_EVENTS = 100
 TIDY_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 2.0
 STOP_SECONDS = 10.0
 MAX_BATCH_EVENTS = 1024
-MAX_BATCH_BYTES = 2 << 20
+MAX_BATCH_BYTES = 1536 << 10
 SLICE_EVENTS = 16
 """About a millisecond of signing."""
 
@@ -109,10 +112,11 @@ class Exporter:
     async def _keep_sending(self) -> None:
         backoff = SEND_SECONDS
         while not self._stopping.is_set():
-            began = time.monotonic()
+            began, is_busy = time.monotonic(), self._spool.own.waiting >= BUSY_EVENTS
             try:
                 await self._send_all()
-                backoff, pause = SEND_SECONDS, SEND_SECONDS - (time.monotonic() - began)
+                backoff = SEND_SECONDS
+                pause = began + (BUSY_SEND_SECONDS if is_busy else SEND_SECONDS) - time.monotonic()
             except Exception as error:
                 self._note_failure(error)
                 pause = backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
