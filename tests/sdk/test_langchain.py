@@ -13,7 +13,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 
 from tests.support.frameworks import ScriptedChat, in_turn
-from tests.support.intake import Intake, RulesPort, ancestors
+from tests.support.intake import ancestors
 from wake import AgentHalted, Recorder, links
 from wake.langchain import WakeCallbackHandler
 from wake.quarantine import Quarantine
@@ -38,24 +38,12 @@ FETCH = [("fetch", {"url": "a"})]
 
 
 @pytest.fixture
-def intake():
-    with Intake() as served:
-        yield served
-
-
-@pytest.fixture
 def handler(intake):
     made = WakeCallbackHandler(Recorder(agent="email-agent", endpoint=intake.url))
     yield made
     made.uninstall()
     assert made.recorder.flush(90)
     assert made._scopes == made._own_runs == made._callers == {}
-
-
-@pytest.fixture
-def port():
-    with RulesPort() as served:
-        yield served
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from agents.mcp import MCPServerStreamableHttp
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 from tests.support.frameworks import OpenAIMock, openai_processor
-from tests.support.intake import Intake, RulesPort, ancestors
+from tests.support.intake import ancestors
 from tests.support.ports import PATIENCE
 from wake import Recorder, links
 from wake.mcp import http_client
@@ -29,18 +29,6 @@ def lookup(order: str) -> str:
 @function_tool
 def whoami() -> str:
     return links.headers()["wake-parents"]
-
-
-@pytest.fixture
-def intake():
-    with Intake() as served:
-        yield served
-
-
-@pytest.fixture
-def port():
-    with RulesPort() as served:
-        yield served
 
 
 @pytest.fixture

@@ -6,16 +6,9 @@ import sys
 
 import pytest
 
-from tests.support.intake import RulesPort
 from tests.support.ports import PATIENCE, wait_for
 from wake.quarantine import Quarantine
 from wake.stop import refusal
-
-
-@pytest.fixture
-def port():
-    with RulesPort() as served:
-        yield served
 
 
 @pytest.fixture
