@@ -24,6 +24,7 @@ from wake_collector.provenance.index import Index
 from wake_collector.provenance.logged import Filter, NoSuchEvent
 
 ANSWER_SECONDS = 8
+INDEX_SECONDS = 1
 MOST_ROWS = 500
 # An audit derives every edge, and new events wait for that. Above this size it runs only when it is asked for.
 MOST_AUDITED_UNASKED = 20_000
@@ -102,6 +103,7 @@ class Api:
         self._storage = open_storage(sources.log)
         self._indexing: tuple[str, int, int] | None = None
         self._size = 0
+        self._agents: asyncio.Task[Answer] | None = None
         self._surveys = {
             "verify": Survey([*sources.wake, "log", "verify", "--json"], VERIFY_NICENESS),
             "audit": Survey([*sources.wake, "audit", "--json"]),
@@ -124,33 +126,35 @@ class Api:
     async def lift(self, order: Lifting) -> Any:
         return await in_thread(lambda: self._sources.control("lift", id=order.id, reason=order.reason))
 
-    async def fleet(self, wanted: Search) -> dict[str, Fleet | str | None]:
+    async def fleet(self, wanted: Search) -> dict[str, Fleet | str | bool | None]:
         asked = [partial(self._sources.control, name) for name in ("agents", "origins", "halts")]
-        logged, *known = await asyncio.gather(_answer(self._index.agents, seconds=2), *map(_answer, asked))
+        logged, *known = await asyncio.gather(self._logged_agents(), *map(_answer, asked))
         sightings, origins, halts = (each.value or [] for each in known)
         return {
             "fleet": fleet_of(logged.value or [], sightings, origins, halts, wanted.search.strip()),
             "log_problem": logged.problem,
+            "is_indexing": self._agents is not None,
             "gateway_problem": next((each.problem for each in known if each.problem), None),
         }
 
     async def log(self, _: Nothing) -> LogState:
-        problem = None
+        verify, audit = self._surveys.values()
+        # Taken before the size, so that a log with fewer entries than were verified has truly been shortened.
+        verified, size, problem = verify.last, self._size, None
         try:
-            self._size = await in_thread(self._log_size)
+            size = self._size = await in_thread(self._log_size)
         except (WakeError, OSError) as error:
             problem = error
-        verify, audit = self._surveys.values()
-        verify.start_if_due(self._size)
-        if self._size <= MOST_AUDITED_UNASKED:
-            audit.start_if_due(self._size)
+        verify.start_if_due(size)
+        if size <= MOST_AUDITED_UNASKED:
+            audit.start_if_due(size)
         return LogState(
             location=self._sources.log,
-            size=self._size,
+            size=size,
             problem=str(problem) if problem else None,
             is_damaged=isinstance(problem, LogDamaged),
             indexing=self._indexing,
-            verify=Check(verify.is_running, verify.last),
+            verify=Check(verify.is_running, verified),
             audit=Check(audit.is_running, audit.last),
         )
 
@@ -171,6 +175,15 @@ class Api:
 
     async def origin(self, subject: Subject) -> Reach:
         return await in_thread(lambda: self._blast(subject, is_origin=True))
+
+    async def _logged_agents(self) -> Answer:
+        """The first look at a large log takes minutes. Polls share it, and meanwhile list the gateway's agents."""
+        task = self._agents = self._agents or asyncio.create_task(_answer(self._index.agents, seconds=None))
+        await asyncio.wait([task], timeout=INDEX_SECONDS)
+        if not task.done():
+            return Answer(problem="the index is catching up with the log")
+        self._agents = None
+        return task.result()
 
     def _blast(self, subject: Subject, *, is_origin: bool) -> Reach:
         # An agent could give its event an id that reads as an origin.
@@ -209,7 +222,7 @@ class Api:
         self._indexing = (stage, done, total) if done < total else None
 
 
-async def _answer(ask: Callable[[], object], seconds: float = ANSWER_SECONDS) -> Answer:
+async def _answer(ask: Callable[[], object], seconds: float | None = ANSWER_SECONDS) -> Answer:
     try:
         return Answer(await asyncio.wait_for(in_thread(ask), seconds))
     except TimeoutError:

@@ -10,7 +10,7 @@ from wake.coverage import names_under
 from wake_collector.provenance.logged import Agent
 
 MOST_AGENTS = 200
-MOST_ORIGINS = 8
+MOST_ORIGINS = 20
 
 type Listing = Sequence[Mapping[str, Any]]
 

@@ -139,14 +139,14 @@ class _Drawing:
         self._path = set(pairwise(path))
         self.drawn = dict.fromkeys([root, *path[: PATH_END * detail], *path[-PATH_END * detail :]])
         self._draw_nearest(detail)
+        self._holder = self._holders()
+        # A fold of one event would take as much room as the event.
+        sizes = Counter(self._holder.values())
+        self.drawn |= {at: None for at, holder in self._holder.items() if sizes[holder] == 1}
+        self._holder = self._holders()
         among = (edge for edge in edges if edge.child in self.drawn and edge.parent in self.drawn)
         self._crossing = [edge for edge in among if self._tree.get(edge.parent) is not edge]
         self._most_crossing = MOST_CROSSING * detail
-        # For each event that isn't drawn, the drawn one under which it is folded.
-        self._holder: dict[int, int] = {}
-        for at, edge in self._tree.items():
-            if at not in self.drawn:
-                self._holder[at] = self._holder.get(edge.child, edge.child)
 
     def picture(self, entered: Mapping[int, Sequence[str]], possible: Sequence[Logged], truncated: bool) -> Picture:
         doubted = {each.index for each in possible}
@@ -179,6 +179,14 @@ class _Drawing:
             links_left_out=max(len(self._crossing) - self._most_crossing, 0),
             truncated=truncated,
         )
+
+    def _holders(self) -> dict[int, int]:
+        """For each event that isn't drawn, the drawn one under which it is folded."""
+        holders: dict[int, int] = {}
+        for at, edge in self._tree.items():
+            if at not in self.drawn:
+                holders[at] = holders.get(edge.child, edge.child)
+        return holders
 
     def _draw_nearest(self, detail: int) -> None:
         distance = dict.fromkeys(self.drawn, 0)

@@ -47,7 +47,7 @@ class Survey:
 
     def start_if_due(self, size: int) -> None:
         if last := self.last:
-            least = UNCHANGED_REST_SECONDS if size == last.size and not last.error else REST_SECONDS
+            least = UNCHANGED_REST_SECONDS if size == last.size else REST_SECONDS
             if time.time() < last.finished + max(least, REST_FACTOR * last.seconds):
                 return
         self.start(size)
@@ -69,7 +69,7 @@ class Survey:
         process = await asyncio.create_subprocess_exec(*self._command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
         try:
             with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, process.pid, self._niceness)
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + self._niceness)
             return await process.communicate()
         finally:
             with suppress(ProcessLookupError):

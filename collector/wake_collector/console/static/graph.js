@@ -5,11 +5,11 @@ import { icon } from "./icons.js";
 import { badge, counted, deed, moment, plainDeed } from "./parts.js";
 import { Graph, layout } from "./vendor/dagre.js";
 
-const SIZES = { event: [288, 62], origin: [240, 44], fold: [176, 40], missing: [200, 40] };
-const LABEL = { height: 20, letter: 6, padding: 18, longest: 40 };
+const SIZES = { event: [276, 60], origin: [240, 44], fold: [176, 40], missing: [200, 40] };
+const LABEL = { height: 20, letter: 5.8, padding: 18, longest: 46 };
 const MARGIN = 24;
 // A picture that would have to be smaller than `readable` to fit is scrolled instead.
-const ZOOM = { least: 0.15, readable: 0.62, most: 1.6, step: 1.25 };
+const ZOOM = { least: 0.15, readable: 0.66, most: 1.6, step: 1.25 };
 
 export const lookOf = ({ edge }) => (!edge ? "plain" : !edge.sure ? "lead" : edge.derived ? "derived" : "declared");
 
@@ -30,7 +30,7 @@ export function graph(picture, onSelect, signal) {
     const attributes = { class: link.on_path && "on-path", title: link.edge.quote || link.edge.evidence, onclick: () => select(link.target) };
     return at(h("span.label", attributes, labelOf(link)), box);
   });
-  const sheet = h(".sheet", svg("svg.edges", { width, height, "aria-hidden": "true" }, links.map(curve)), labels, [...buttons.values()]);
+  const sheet = h(".sheet", svg("svg.edges", { width, height, "aria-hidden": "true" }, links.map(([link]) => curve(link, placed))), labels, [...buttons.values()]);
   const extent = h(".extent", sheet);
   const viewport = h(".viewport", { role: "group", "aria-label": "Provenance graph" }, extent);
   let scale = 1;
@@ -56,9 +56,10 @@ export function graph(picture, onSelect, signal) {
 
   function select(id) {
     for (const [each, element] of buttons) element.setAttribute("aria-pressed", each === id);
+    onSelect(picture.nodes.find((node) => node.id === id));
+    if (id === null) return;
     const [box, frame] = [buttons.get(id), viewport].map((each) => each.getBoundingClientRect());
     if (box.top < frame.top || box.bottom > frame.bottom || box.left < frame.left || box.right > frame.right) reveal(id);
-    onSelect(picture.nodes.find((node) => node.id === id));
   }
 
   viewport.onpointerdown = (event) => {
@@ -97,8 +98,10 @@ function place({ nodes, links }) {
 
 function labelOf(link) {
   if (lookOf(link) === "declared") return "declared";
-  const words = `${link.edge.sure ? "derived" : "possible"}: ${link.edge.evidence}`;
-  return words.length > LABEL.longest ? `${words.slice(0, LABEL.longest - 1)}…` : words;
+  const { sure, evidence, quote } = link.edge;
+  const [words, end] = link.on_path && quote ? [`derived from “${quote}`, "”"] : [`${sure ? "derived" : "possible"}: ${evidence}`, ""];
+  const letters = [...words];
+  return (letters.length > LABEL.longest ? `${letters.slice(0, LABEL.longest - 1).join("")}…` : words) + end;
 }
 
 function at(element, { x, y, width, height }) {
@@ -118,14 +121,23 @@ function face({ shape, row, origins, count }) {
   ];
 }
 
+/** The point on a box's top or bottom that is nearest to `toward`, clear of its corners. */
+function port({ x, y, width, height }, toward) {
+  const reach = width / 2 - 24;
+  return { x: Math.min(Math.max(toward.x, x - reach), x + reach), y: y + (Math.sign(toward.y - y) * height) / 2 };
+}
+
 /** Leaves and meets each point upright, so that an arrow always points straight at its event. */
-function curve([link, { points }]) {
+function curve(link, placed) {
+  const between = placed.edge(link.source, link.target).points.slice(1, -1);
+  const start = port(placed.node(link.source), between[0]);
+  const end = port(placed.node(link.target), between.at(-1));
+  const back = end.y >= between.at(-1).y ? -7 : 7;
+  const points = [start, ...between, { x: end.x, y: end.y + back }];
   const steps = points.slice(1).map((to, at) => {
     const [from, middle] = [points[at], (points[at].y + to.y) / 2];
     return `C${from.x},${middle} ${to.x},${middle} ${to.x},${to.y}`;
   });
-  const end = points.at(-1);
-  const back = end.y >= points.at(-2).y ? -7 : 7;
   return svg(
     "g.edge",
     { class: [lookOf(link), link.on_path && "on-path"] },

@@ -3,7 +3,8 @@
 import { ask } from "./api.js";
 import { h, put } from "./dom.js";
 import { lookOf } from "./graph.js";
-import { badge, button, counted, deed, empty, eventRow, facts, failure, link, moment, notice, originChip, pill, shortRef, waiting } from "./parts.js";
+import { icon } from "./icons.js";
+import { badge, button, counted, deed, eventRow, facts, failure, link, moment, notice, originChip, pill, shortRef, waiting } from "./parts.js";
 
 const FIRST_CHARACTERS = 1500;
 const SHORTEST_MARK = 4;
@@ -12,15 +13,18 @@ const RELATIONS = { asked: "asked for it", read: "went into its context", contin
 const CAPTURES = { proxy: "The gateway", sdk: "The agent's own SDK", memory_adapter: "The agent's memory adapter" };
 
 export function inspector(picture, quote, signal, select) {
-  const element = h("aside.inspector", { "aria-label": "Details", tabindex: 0 });
+  const element = h("aside.inspector", { "aria-label": "Details", tabindex: 0, hidden: true });
   const nodes = new Map(picture.nodes.map((node) => [node.id, node]));
   let chosen;
 
   async function show(node) {
     chosen = node;
+    element.hidden = !node || node.shape === "origin";
+    if (element.hidden) return;
     element.scrollTo(0, 0);
-    if (!node.row) return put(element, other(node));
-    const title = h("header", badge(node.row), h("h2", deed(node.row)));
+    const close = h("button.close", { "aria-label": "Close the details", onclick: () => select(null) }, icon("close"));
+    if (!node.row) return put(element, other(node, close));
+    const title = h("header", badge(node.row), h("h2", deed(node.row)), close);
     put(element, title, waiting());
     const detail = await ask("event", { id: `@${node.row.index}` }, signal).catch((error) => error);
     if (chosen !== node) return;
@@ -44,10 +48,9 @@ export function inspector(picture, quote, signal, select) {
 
 const section = (title, ...body) => h("section", h("h3", title), body);
 
-function other({ shape, count, folded, notes }) {
-  if (shape === "origin") return empty("origin", "Content from this origin", "It entered at the events just below it. Choose any event to read its payload.");
+function other({ shape, count, folded, notes }, close) {
   const [title, items] = shape === "fold" ? [counted(count, "more event"), folded.map(eventRow)] : [`${counted(count, "parent")} not followed`, notes.map((note) => h("p.note", note))];
-  return [h("header", h("h2", title)), h(".rows", items), count > items.length && h("p.more", `The first ${items.length}. `, h("code", "wake why --all"), " and ", h("code", "wake blast --all"), " list the rest.")];
+  return [h("header", h("h2", title), close), h(".rows", items), count > items.length && h("p.more", `The first ${items.length}. `, h("code", "wake why --all"), " and ", h("code", "wake blast --all"), " list the rest.")];
 }
 
 function evidence(each, source, select) {
@@ -67,12 +70,17 @@ function payload({ fields, has_more_fields, payload_problem, redacted }, quotes)
   const marks = marksOf(quotes);
   const parts = [...Map.groupBy(fields, (field) => field.part)];
   return [
-    parts.map(([part, inside]) =>
-      h(".part", part && h("h4", part), inside.map(({ label, text }) => h(".pair", label && h("span.name", label), value(text, marks)))),
-    ),
+    parts.map(([name, inside]) => part(name, inside, marks)),
     has_more_fields && h("p.faint", `The first ${fields.length} values. The download has them all.`),
     redacted.length > 0 && h("p.faint", `Redacted before logging: ${redacted.join(", ")}`),
   ];
+}
+
+/** MCP's bookkeeping is tucked away, unless it holds text that was passed on. */
+function part(name, fields, marks) {
+  const { plain = [], meta } = Object.groupBy(fields, ({ label, text }) => (label.startsWith("_meta.") && !marks?.test(text) ? "meta" : "plain"));
+  const pair = ({ label, text }) => h(".pair", label && h("span.name", label), value(text, marks));
+  return h(".part", name && h("h4", name), plain.map(pair), meta && h("details", h("summary", `_meta: ${counted(meta.length, "value")}`), meta.map(pair)));
 }
 
 function marksOf(quotes) {
@@ -104,7 +112,7 @@ function record(detail, { origins }, isRoot) {
       ["Log entry", row.index],
       ["Trace", h("a", { href: link("events", { trace: detail.trace }) }, h("code", shortRef(detail.trace)))],
     ),
-    h("details", h("summary", "Attributes"), h(".part", detail.attributes.map(([name, text]) => h(".pair", h("span.name", name), value(text))))),
+    h("details", h("summary", "Attributes"), part("", detail.attributes.map(([label, text]) => ({ label, text })))),
     h(
       ".chips",
       !isRoot && h("a.button.small", { href: link("event", { id: row.ref }) }, "Why this?"),

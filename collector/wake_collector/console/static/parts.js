@@ -11,7 +11,7 @@ export const sentence = (text) => text.replace(/^(?!wake )./, (first) => first.t
 export const shortRef = (ref) => ref.slice(0, ref.startsWith("@") ? undefined : 8);
 
 export function span(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([each]) => seconds >= each) ?? [1, "s"];
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 

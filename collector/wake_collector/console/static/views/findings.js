@@ -30,7 +30,7 @@ function body(log) {
     return h("section.card", !log || log.audit.running ? waiting("Auditing…") : unasked);
   }
   if (last.error) {
-    return h("section.card", log.size || log.problem ? failure({ message: last.error }) : empty("findings", "Nothing to audit yet", "The log has no events."));
+    return h("section.card", last.size || log.problem ? failure({ message: last.error }) : empty("findings", "Nothing to audit yet", "The log had no events when it was last read."));
   }
   const { report } = last;
   const share = report.traced_share === null ? "–" : `${Math.floor(report.traced_share * 100)}%`;

@@ -9,6 +9,7 @@ const ACTIVE_SECONDS = 60;
 const RECENT = 300;
 const TICKS = 24;
 const LATEST = 8;
+const ORIGINS = 3;
 
 export function fleetView(root, query, signal) {
   const [tiles, agents, latest] = [h(".tiles"), h(".table"), h(".rows")];
@@ -53,10 +54,10 @@ function summary(answer) {
   ];
 }
 
-function table({ fleet, gateway_problem, log_problem }, recent, search) {
+function table({ fleet, gateway_problem, log_problem, is_indexing }, recent, search) {
   if (!fleet.members.length) {
     if (search) return empty("search", "No such agent", "No agent with that in its name has called.");
-    if (log_problem) return state.log?.indexing ? waiting() : failure({ message: log_problem });
+    if (log_problem) return is_indexing ? waiting() : failure({ message: log_problem });
     return empty("fleet", "No agent has called yet", "Give an agent a token, and point it at a route of the gateway.", "wake token my-agent");
   }
   const columns = ["Agent", "State", "Recent steps", "Entered lately", "Events", "Refused", "Last call", ""];
@@ -84,12 +85,18 @@ function memberRow(member, steps, isStateUnknown, areCountsUnknown) {
     h("td", h("a.agent", { href: link("events", { agent: name }), title: name }, name), member.sdk && pill("", "SDK")),
     h("td", isStateUnknown ? pill("", "Unknown") : standing(member)),
     h("td", h(".ticks", { "aria-hidden": "true" }, ticks)),
-    h("td", h(".chips", member.origins.map(originChip), member.more_origins > 0 && h("span.faint", `+${member.more_origins}`))),
+    h("td", origins(member)),
     h("td", areCountsUnknown ? "–" : number(member.events)),
     h("td", member.refused ? h("a.alarm", { href: link("events", { agent: name, kind: "denied" }) }, number(member.refused)) : h("span.faint", areCountsUnknown ? "–" : 0)),
     h("td.faint", member.last ? ago(member.last) : "never"),
     h("td", action),
   );
+}
+
+function origins({ origins, more_origins }) {
+  const rest = origins.slice(ORIGINS);
+  const more = rest.length > 0 && h("span.faint", { title: rest.join("\n") }, `+${rest.length + more_origins}`);
+  return h(".chips", origins.slice(0, ORIGINS).map(originChip), more);
 }
 
 function standing({ halts, partial_halts, last }) {

@@ -8,7 +8,7 @@ export function verdict() {
   const { log } = state;
   const say = (tone, word, title, about) => ({ tone, word, title, about });
   if (!log) return say("", "unknown", "Unknown", "The console has not heard from wake ui.");
-  const { report, error, finished } = log.verify.last ?? {};
+  const { report, error, finished, size } = log.verify.last ?? {};
   if (log.is_damaged || report?.tampered) {
     return say("bad", "tampered", "The log was tampered with", prose(log.problem ?? "what is stored is not what the log's key signed"));
   }
@@ -17,7 +17,7 @@ export function verdict() {
     return say("bad", "unverified", "The log doesn't verify", "Some events are marked valid, but the trusted keys don't bear that out.");
   }
   if (!log.size && !report?.size) return say("", "empty", "The log is empty", "It is verified as soon as it holds an event.");
-  if (error) return say("warn", "unchecked", "The log could not be verified", prose(error));
+  if (error && size) return say("warn", "unchecked", "The log could not be verified", prose(error));
   if (!report?.size) return say("", "verifying", "Verifying…", `Checking ${counted(log.size, "entry", "entries")} in the background.`);
   if (log.size < report.size) return say("bad", "shortened", "The log was shortened", `It had ${number(report.size)} entries, and has ${number(log.size)}.`);
   const newer = log.size - report.size;

@@ -25,8 +25,9 @@ export const traceView = (question) => async (root, query, signal) => {
   const summary = question === "why" ? cause(answer, drawn) : reach(answer, query.id);
   root.className = "trace";
   put(root, header(question, event, query.id), h(".stage", summary, drawn.element, legend(question, picture, query)), side.element);
+  // What lies downstream is wide, and gets the whole window until an event is chosen.
+  if (question === "why") drawn.select(picture.root);
   drawn.fit();
-  drawn.select(picture.root);
 };
 
 function header(question, event, subject) {
