@@ -8,6 +8,7 @@ import msgspec
 
 from wake import events
 from wake_collector.provenance.choice import MOST_LEADS, Choice, choose
+from wake_collector.provenance.graph import CARRIED, READ
 from wake_collector.provenance.logged import as_list
 from wake_collector.provenance.marks import ENOUGH
 from wake_collector.provenance.steps import MOST_HOLDERS, SKEW_NS, Step, Steps, scope_of
@@ -160,18 +161,18 @@ class Carried:
                 "SELECT parent FROM edges WHERE child = ? AND sure", (each.position,)
             )
             above = {parent for (parent,) in parents} if each.message is None else {each.message}
-            # An earlier turn is left out of a long conversation's lineage by the limit, so its start stands in.
-            above.add(self._steps.thread(each) or each.position if each.kind == events.MODEL_CALL else each.position)
+            # The limit would hide the start of a long conversation.
+            above.add(self._steps.thread(each))
             frontier += map(self._steps.get, above - found)
             found |= above
         return found
 
     def _undominated(self, rivals: Sequence[Step]) -> list[Step]:
         """A model call speaks for all that its conversation read and said before it."""
-        latest: dict[int | None, Step] = {}
+        latest: dict[int, Step] = {}
         for each in sorted(rivals, key=lambda each: each.given_ns):
             if each.kind == events.MODEL_CALL:
-                latest[self._steps.thread(each) or each.position] = each
+                latest[self._steps.thread(each)] = each
         others = [each for each in rivals if each.kind != events.MODEL_CALL]
         return [*latest.values(), *(each for each in others if not any(self._was_read(each, at) for at in latest))]
 
@@ -187,7 +188,7 @@ class Carried:
         phrases = self._steps.given(source).phrases
         return 0 < len(phrases) < ENOUGH and shared >= set(phrases)
 
-    def _was_read(self, source: Step, thread: int | None) -> bool:
+    def _was_read(self, source: Step, thread: int) -> bool:
         read = """SELECT 1 FROM edges JOIN steps ON position = child
             WHERE parent = ? AND how = 'read' AND sure AND thread = ? AND acted_ns <= ?"""
         return bool(self._steps.database.execute(read, (source.position, thread, self._step.acted_ns)).fetchone())
@@ -196,7 +197,7 @@ class Carried:
         """Of repeated calls, one that already fed a step like this one belongs to another run."""
         fed = self._steps.database.execute(
             "SELECT child FROM edges WHERE parent = ? AND how = ? AND sure ORDER BY child DESC LIMIT ?",
-            (source.position, "read" if self._step.kind == events.MODEL_CALL else "carried", MOST_HOLDERS),
+            (source.position, READ if self._step.kind == events.MODEL_CALL else CARRIED, MOST_HOLDERS),
         )
         children = [self._steps.get(child) for (child,) in fed.fetchall()]
         return any((each.kind, each.target) == (self._step.kind, self._step.target) for each in children)

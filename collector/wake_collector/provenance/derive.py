@@ -2,21 +2,16 @@
 
 import sqlite3
 from collections.abc import Callable, Sequence
-from typing import Final
 
 from wake import events
 from wake_collector.provenance.carried import REMOTE, Carried, Match
 from wake_collector.provenance.choice import MOST_LEADS, Choice, choose
 from wake_collector.provenance.database import transaction
+from wake_collector.provenance.graph import ASKED, CARRIED, CONTINUES, READ
 from wake_collector.provenance.marks import QUOTE_LENGTH, digest
 from wake_collector.provenance.passage import HANDLE, REQUEST, RESULT, SAID, USER, Passage, same_tool
 from wake_collector.provenance.steps import SKEW_NS, Step, Steps, request_marks
 from wake_collector.provenance.text import shorten
-
-ASKED: Final = "asked"
-READ: Final = "read"
-CONTINUES: Final = "continues"
-CARRIED: Final = "carried"
 
 BATCH = 8192
 # How long a model's request waits for a call with the same name and arguments. One with its id may come at any time.
@@ -97,10 +92,10 @@ class _Derivation:
     def _model_call(self) -> None:
         """Links what is new in the context. The call before it in the conversation stands for the rest."""
         step, previous = self._step, self._previous()
-        thread = self._steps.thread(previous) if previous else None
+        thread = self._steps.thread(previous) if previous else step.position
         self._database.execute(
             "UPDATE steps SET thread = ? WHERE position = ?",
-            (step.position if thread is None else thread, step.position),
+            (thread, step.position),
         )
         seen = {*previous.sent, *previous.received} if previous else set()
         fresh = [self._steps.passages.get(each) for each in dict.fromkeys(step.sent) if each not in seen]

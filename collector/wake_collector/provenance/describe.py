@@ -11,7 +11,7 @@ from wake_collector.log.reader import LogReader
 from wake_collector.log.tiles import is_digest
 from wake_collector.provenance.logged import LATEST_NS, Logged
 from wake_collector.provenance.marks import digest
-from wake_collector.provenance.passage import REQUEST, Speech
+from wake_collector.provenance.passage import REQUEST, SAID, Speech
 from wake_collector.provenance.speech import read_payload, speech_of
 from wake_collector.provenance.text import fields, flatten, shorten, string, strings
 from wake_collector.record.entry import Entry, EntryError, parse_entry
@@ -23,6 +23,7 @@ PAYLOAD_LOST = "index.payload_lost"
 
 _IN_COLUMNS = frozenset({events.EVENT_ID, events.KIND, events.CAPTURE, events.AGENT, events.PAYLOAD_SHA256})
 _NAMES = (events.TOOL_NAME, events.MODEL, events.BRAKE_ACTION, events.MCP_METHOD, events.RECEIVER, events.MCP_SERVER)
+_SCOPES = ("agents", "tokens", "lock", "written_by", "origins", "writes", "keys")
 _UNREADABLE = Entry(signed=b"", attributes={}, trace_id="", span_id="", start_ns=0, end_ns=0)
 
 
@@ -97,7 +98,11 @@ def _name(attributes: Mapping[str, Any], speech: Speech) -> str:
 def _gist(attributes: Mapping[str, Any], speech: Speech, payload: bytes | None) -> str:
     kind = attributes.get(events.KIND)
     if kind == events.MODEL_CALL:
-        return " ".join(f"asks for {each.name}" if each.role == REQUEST else each.text for each in speech.received)
+        asked = ", ".join(each.name for each in speech.received if each.role == REQUEST)
+        words = " ".join(each.text for each in speech.received if each.role == SAID)
+        return ": ".join(filter(None, [asked and f"asks for {asked}", words]))
+    if kind == events.BRAKE:
+        return _brake_gist(fields(read_payload(payload)))
     if kind == events.TOOL_LISTING:
         tools = fields(fields(read_payload(payload)).get("output")).get("tools")
         return ", ".join(string(fields(tool).get("name")) for tool in tools) if isinstance(tools, list) else ""
@@ -106,3 +111,10 @@ def _gist(attributes: Mapping[str, Any], speech: Speech, payload: bytes | None) 
     said = speech.sent or speech.received
     text = said[-1].text[: GIST_LENGTH * 8] if said else ""
     return text if kind == events.AGENT_MESSAGE else text.replace("\n", ", ")
+
+
+def _brake_gist(change: Mapping[str, Any]) -> str:
+    order = fields(change.get("lifted") or change.get("ended")) or change
+    scope = [name for key in _SCOPES for name in strings(order.get(key))] or [string(order.get("agent"))]
+    covered = "the fleet" if order.get("fleet") is True else ", ".join(scope)
+    return ": ".join(filter(None, [covered, string(change.get("reason"))]))

@@ -9,6 +9,11 @@ import msgspec
 from wake_collector.provenance.logged import as_list
 
 DECLARED: Final = "declared"
+ASKED: Final = "asked"
+READ: Final = "read"
+CONTINUES: Final = "continues"
+CARRIED: Final = "carried"
+
 # A walk stops once it has this many events, and says so.
 MOST_EVENTS = 100_000
 

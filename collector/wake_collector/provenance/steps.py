@@ -137,12 +137,12 @@ class Steps:
             return frozenset()
         return self.passages.marks(self._sent(source.position if source.message is None else source.message)).every
 
-    def thread(self, step: Step) -> int | None:
-        """For a model call, the position of the first call in its conversation."""
-        thread: int | None = self.database.execute(
-            "SELECT thread FROM steps WHERE position = ?", (step.position,)
-        ).fetchone()[0]
-        return thread
+    def thread(self, step: Step) -> int:
+        """The position of the first call in a model call's conversation. Any other step stands alone."""
+        found = self.database.execute(
+            "SELECT coalesce(thread, position) FROM steps WHERE position = ?", (step.position,)
+        )
+        return int(found.fetchone()[0])
 
     def _load(self, position: int) -> Step:
         stored = self.database.execute("SELECT step FROM steps WHERE position = ?", (position,)).fetchone()[0]

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from wake import events
-from wake_collector.provenance.derive import ASKED, CARRIED, CONTINUES, READ
-from wake_collector.provenance.graph import DECLARED, Edge
+from wake_collector.provenance.graph import ASKED, CARRIED, CONTINUES, DECLARED, READ, Edge
 from wake_collector.provenance.lines import Line, Refs, counted, deed, stamp
 from wake_collector.provenance.why import Break, Entrance, Why, spanning_tree
 

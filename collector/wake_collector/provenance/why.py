@@ -10,8 +10,7 @@ import msgspec
 
 from wake import events
 from wake_collector.provenance.choice import IDENTICAL
-from wake_collector.provenance.derive import CONTINUES
-from wake_collector.provenance.graph import Edge, walk
+from wake_collector.provenance.graph import CONTINUES, Edge, walk
 from wake_collector.provenance.logged import Logged, as_list, load
 from wake_collector.provenance.marks import ENOUGH, Marks
 from wake_collector.provenance.passages import Passages

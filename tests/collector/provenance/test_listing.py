@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.support.conversations import Conversation
 from tests.support.history import id_of
 from wake import events
 from wake_collector.errors import WakeError
@@ -28,6 +29,15 @@ def test_tail_prints_the_latest_events_as_one_object_a_line(history):
     lines = history.wake("log", "tail").splitlines()
     assert len(lines) == 20
     assert f"{last['id'][:8]}  support called lookup  order: 299" in lines[-1]
+
+
+def test_brake_changes_and_model_calls_are_summed_up(history):
+    halt = {"agents": ["a", "b"], "fleet": False, "reason": "pays strangers"}
+    history.event(events.BRAKE, "", halt)
+    history.event(events.BRAKE, "", {"lifted": halt, "reason": "mended"})
+    history.model("a", *Conversation("openai.chat").turn("Paying.", [("1", "pay", {}), ("2", "note", {})]))
+    gists = [each["gist"] for each in tailed(history)]
+    assert gists == ["a, b: pays strangers", "a, b: mended", "asks for pay, note: Paying."]
 
 
 def test_an_empty_log_prints_nothing(history):
