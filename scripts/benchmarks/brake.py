@@ -60,7 +60,8 @@ async def measure(folder, quick):
         free, free_many, paid, paid_many = map(min, zip(*rounds, strict=True))
         assert (await one.listings.charters(""))[0].used == [10_000 * len(rounds)]
         assert await many.why(tool(crowd[-1], "wipe")) == "never"
-        await many.brake.roster.save()
+        # The rounds above never yield, so both brakes' upkeep is overdue and would run beside the halt.
+        await asyncio.sleep(2)
         streams = [many.open(crowd[0]) for _ in range(EXCHANGES)]
         began = time.perf_counter()
         assert (await many.halt("agent0")).cut == len(streams)
@@ -69,7 +70,7 @@ async def measure(folder, quick):
     return [
         Row("Brake alone, per call, with a halt, a rule and a charter", free, "µs", at_most=10),
         Row("The same, spending a budget", paid, "µs"),
-        Row(f"Brake alone, {size}", free_many, "µs", free, "one of each"),
+        Row(f"Brake alone, {size}", free_many, "µs", free, "one of each", at_most=1.2),
         Row("The same, spending a budget", paid_many, "µs", paid, "one of each", at_most=1.2),
         Row("The same, a caller's first call", first, "µs"),
         Row(f"Brake alone, a durable halt over {EXCHANGES:,} exchanges", halting, "ms"),

@@ -91,6 +91,7 @@ class SqliteStore(Store):
         self._ledger_file = _File(folder / "ledger.db", pragmas, patience=0.1)
         self._journal = folder / "ledger.db-wal"
         self._checking = threading.Lock()
+        self._is_checkpointing = False
         self._claim: int | None = None
         super().__init__(self._order_file, self._ledger_file)
 
@@ -121,7 +122,8 @@ class SqliteStore(Store):
     def check(self) -> None:
         with self._checking:
             try:
-                if self._order_file.verify() | self._ledger_file.verify():
+                # A halt is not to wait for a checkpoint, during which the ledger's file is expected to change.
+                if self._order_file.verify() | (not self._is_checkpointing and self._ledger_file.verify()):
                     if self._ledger_file.read("SELECT epoch FROM wake_ledger") != [(self.head().epoch,)]:
                         raise StateError(f"the two files in {self.place} belong to different states")
                     if self._ledger_file.read("PRAGMA journal_mode") != [("wal",)]:
@@ -146,14 +148,19 @@ class SqliteStore(Store):
     def _checkpoint(self) -> None:
         file = self._ledger_file
         with self._checking:
-            if file.checked != file.signature():
+            if self._is_checkpointing or file.checked != file.signature():
                 return
+            self._is_checkpointing = True
+        try:
             # The bulk moves while calls go on. They wait only for the last few pages, and the journal's restart.
             file.read("PRAGMA wal_checkpoint(PASSIVE)")
             with file.writing:
                 file.read("PRAGMA wal_checkpoint(PASSIVE)")
                 file.write("PRAGMA user_version = 0")
-            file.checked = file.signature()
+            # Damage that a call came upon meanwhile must still be looked into.
+            file.checked = file.checked and file.signature()
+        finally:
+            self._is_checkpointing = False
 
     def claim(self) -> None:
         # Beside the folder, so that the claim outlasts a lost state.
