@@ -13,6 +13,7 @@ from wake_collector.provenance.logged import Logged
 
 MOST_FIELDS = 1000
 LABEL_LENGTH = 120
+FULL_ID = 36
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -51,7 +52,9 @@ class Detail(msgspec.Struct, frozen=True):
 
 def row_of(event: Logged) -> Row:
     at = event.happened_ns / 1e9
-    return Row(event.index, event.ref, event.kind, event.actor, deed(event), event.gist, at, event.valid)
+    # An agent can give its event the start of another's id, and a link by that would lead to the other.
+    ref = event.ref if len(event.ref) >= FULL_ID else f"@{event.index}"
+    return Row(event.index, ref, event.kind, event.actor, deed(event), event.gist, at, event.valid)
 
 
 def detail_of(record: Record) -> Detail:

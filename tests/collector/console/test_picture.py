@@ -91,3 +91,10 @@ def test_a_fan_out_shows_the_odd_one_among_many_alike(history):
     assert drawn == ["fetch_page", "ping", "ping", "pay"]
     assert {link.source for link in reach.picture.links if link.edge} == {"0"}
     assert reach_of(index.blast(id_of(page)), 3, is_origin=False).picture.folded < reach.picture.folded
+
+
+def test_an_event_that_takes_the_start_of_anothers_id_still_links_to_itself(history):
+    payment = history.tool("billing", "pay")
+    history.tool("rogue", "hide", attributes={events.EVENT_ID: id_of(payment)[:12]}, by="sdk")
+    index = history.flush()
+    assert [index.event(row_of(each).ref).index for each in index.events()] == [0, 1]

@@ -51,7 +51,8 @@ async function show() {
 }
 
 function locked() {
-  const about = "A link works once, and only for the launch that printed it. Open the latest one in the terminal, or start again.";
+  const about =
+    "A link works once, and only for the launch that printed it. Open the latest one in the terminal, or start again.";
   return empty("lock", "This browser needs a link", about, "wake ui");
 }
 

@@ -6,10 +6,10 @@ import { badge, counted, deed, moment, plainDeed } from "./parts.js";
 import { Graph, layout } from "./vendor/dagre.js";
 
 const SIZES = { event: [276, 60], origin: [240, 44], fold: [176, 40], missing: [200, 40] };
-const LABEL = { height: 20, letter: 5.8, padding: 18, longest: 46 };
+const LABEL = { height: 20, padding: 22, longest: 46 };
 const MARGIN = 24;
 // A picture that would have to be smaller than `readable` to fit is scrolled instead.
-const ZOOM = { least: 0.15, readable: 0.66, most: 1.6, step: 1.25 };
+const ZOOM = { least: 0.15, readable: 0.62, most: 1.6, step: 1.25 };
 
 export const lookOf = ({ edge }) => (!edge ? "plain" : !edge.sure ? "lead" : edge.derived ? "derived" : "declared");
 
@@ -17,20 +17,48 @@ export function graph(picture, onSelect, signal) {
   const placed = place(picture);
   const { width, height } = placed.graph();
   const onPath = new Set(picture.links.filter((link) => link.on_path).flatMap((link) => [link.source, link.target]));
-  const inReadingOrder = picture.nodes.toSorted((a, b) => placed.node(a.id).y - placed.node(b.id).y || placed.node(a.id).x - placed.node(b.id).x);
+  const inReadingOrder = picture.nodes.toSorted(
+    (a, b) => placed.node(a.id).y - placed.node(b.id).y || placed.node(a.id).x - placed.node(b.id).x,
+  );
   const buttons = new Map(
     inReadingOrder.map((node) => {
-      const looks = [node.shape, onPath.has(node.id) && "on-path", node.id === picture.root && "root", node.is_possible && "possible"];
-      const element = h("button.node", { class: looks, onclick: () => select(node.id), title: node.row && plainDeed(node.row) }, face(node));
+      const looks = [
+        node.shape,
+        onPath.has(node.id) && "on-path",
+        node.id === picture.root && "root",
+        node.is_possible && "possible",
+      ];
+      const element = h(
+        "button.node",
+        { class: looks, onclick: () => select(node.id), title: node.row && plainDeed(node.row) },
+        face(node),
+      );
       return [node.id, at(element, placed.node(node.id))];
     }),
   );
-  const links = picture.links.toSorted((a, b) => a.on_path - b.on_path).map((link) => [link, placed.edge(link.source, link.target)]);
-  const labels = links.filter(([link]) => link.edge).map(([link, box]) => {
-    const attributes = { class: link.on_path && "on-path", title: link.edge.quote || link.edge.evidence, onclick: () => select(link.target) };
-    return at(h("span.label", attributes, labelOf(link)), box);
-  });
-  const sheet = h(".sheet", svg("svg.edges", { width, height, "aria-hidden": "true" }, links.map(([link]) => curve(link, placed))), labels, [...buttons.values()]);
+  const links = picture.links
+    .toSorted((a, b) => a.on_path - b.on_path)
+    .map((link) => [link, placed.edge(link.source, link.target)]);
+  const labels = links
+    .filter(([link]) => link.edge)
+    .map(([link, box]) => {
+      const attributes = {
+        class: link.on_path && "on-path",
+        title: link.edge.quote || link.edge.evidence,
+        onclick: () => select(link.target),
+      };
+      return at(h("span.label", attributes, labelOf(link)), box);
+    });
+  const sheet = h(
+    ".sheet",
+    svg(
+      "svg.edges",
+      { width, height, "aria-hidden": "true" },
+      links.map(([link]) => curve(link, placed)),
+    ),
+    labels,
+    [...buttons.values()],
+  );
   const extent = h(".extent", sheet);
   const viewport = h(".viewport", { role: "group", "aria-label": "Provenance graph" }, extent);
   let scale = 1;
@@ -59,14 +87,17 @@ export function graph(picture, onSelect, signal) {
     onSelect(picture.nodes.find((node) => node.id === id));
     if (id === null) return;
     const [box, frame] = [buttons.get(id), viewport].map((each) => each.getBoundingClientRect());
-    if (box.top < frame.top || box.bottom > frame.bottom || box.left < frame.left || box.right > frame.right) reveal(id);
+    if (box.top < frame.top || box.bottom > frame.bottom || box.left < frame.left || box.right > frame.right)
+      reveal(id);
   }
 
   viewport.onpointerdown = (event) => {
-    if (event.pointerType === "mouse" && !event.target.closest(".node, .label")) viewport.setPointerCapture(event.pointerId);
+    if (event.pointerType === "mouse" && !event.target.closest(".node, .label"))
+      viewport.setPointerCapture(event.pointerId);
   };
   viewport.onpointermove = (event) => {
-    if (event.pointerType === "mouse" && viewport.hasPointerCapture(event.pointerId)) viewport.scrollBy(-event.movementX, -event.movementY);
+    if (event.pointerType === "mouse" && viewport.hasPointerCapture(event.pointerId))
+      viewport.scrollBy(-event.movementX, -event.movementY);
   };
   const onWheel = (event) => {
     if (!event.ctrlKey && !event.metaKey) return;
@@ -75,7 +106,8 @@ export function graph(picture, onSelect, signal) {
   };
   viewport.addEventListener("wheel", onWheel, { passive: false, signal });
 
-  const control = (name, label, onclick) => h("button.button.square", { "aria-label": label, title: label, onclick }, icon(name));
+  const control = (name, label, onclick) =>
+    h("button.button.square", { "aria-label": label, title: label, onclick }, icon(name));
   const controls = h(
     ".zoom",
     control("plus", "Zoom in", () => zoom(scale * ZOOM.step)),
@@ -86,10 +118,16 @@ export function graph(picture, onSelect, signal) {
 }
 
 function place({ nodes, links }) {
+  const ruler = h("canvas").getContext("2d");
+  ruler.font = `500 11px ${getComputedStyle(document.body).fontFamily}`;
   const placed = new Graph().setGraph({ nodesep: 24, edgesep: 14, ranksep: 38, marginx: MARGIN, marginy: MARGIN });
   for (const { id, shape } of nodes) placed.setNode(id, { width: SIZES[shape][0], height: SIZES[shape][1] });
   for (const link of links) {
-    const label = link.edge && { width: labelOf(link).length * LABEL.letter + LABEL.padding, height: LABEL.height, labelpos: "c" };
+    const label = link.edge && {
+      width: ruler.measureText(labelOf(link)).width + LABEL.padding,
+      height: LABEL.height,
+      labelpos: "c",
+    };
     placed.setEdge(link.source, link.target, { weight: link.on_path ? 8 : 1, ...label });
   }
   layout(placed);
@@ -99,13 +137,19 @@ function place({ nodes, links }) {
 function labelOf(link) {
   if (lookOf(link) === "declared") return "declared";
   const { sure, evidence, quote } = link.edge;
-  const [words, end] = link.on_path && quote ? [`derived from “${quote}`, "”"] : [`${sure ? "derived" : "possible"}: ${evidence}`, ""];
+  const [words, end] =
+    link.on_path && quote ? [`derived from “${quote}`, "”"] : [`${sure ? "derived" : "possible"}: ${evidence}`, ""];
   const letters = [...words];
   return (letters.length > LABEL.longest ? `${letters.slice(0, LABEL.longest - 1).join("")}…` : words) + end;
 }
 
 function at(element, { x, y, width, height }) {
-  Object.assign(element.style, { left: `${x - width / 2}px`, top: `${y - height / 2}px`, width: `${width}px`, height: `${height}px` });
+  Object.assign(element.style, {
+    left: `${x - width / 2}px`,
+    top: `${y - height / 2}px`,
+    width: `${width}px`,
+    height: `${height}px`,
+  });
   return element;
 }
 

@@ -4,12 +4,33 @@ import { ask } from "./api.js";
 import { h, put } from "./dom.js";
 import { lookOf } from "./graph.js";
 import { icon } from "./icons.js";
-import { badge, button, counted, deed, eventRow, facts, failure, link, moment, notice, originChip, pill, shortRef, waiting } from "./parts.js";
+import {
+  badge,
+  button,
+  counted,
+  deed,
+  eventRow,
+  facts,
+  failure,
+  link,
+  moment,
+  notice,
+  originChip,
+  pill,
+  shortRef,
+  waiting,
+} from "./parts.js";
 
 const FIRST_CHARACTERS = 1500;
 const SHORTEST_MARK = 4;
 const MOST_MARKS = 40;
-const RELATIONS = { asked: "asked for it", read: "went into its context", continues: "was its earlier turn", carried: "passed text on", declared: "is its parent" };
+const RELATIONS = {
+  asked: "asked for it",
+  read: "went into its context",
+  continues: "was its earlier turn",
+  carried: "passed text on",
+  declared: "is its parent",
+};
 const CAPTURES = { proxy: "The gateway", sdk: "The agent's own SDK", memory_adapter: "The agent's memory adapter" };
 
 export function inspector(picture, quote, signal, select) {
@@ -36,9 +57,14 @@ export function inspector(picture, quote, signal, select) {
       element,
       title,
       detail.problem && notice("bad", "warning", "Invalid, so it vouches for nothing.", detail.problem),
-      node.is_possible && notice("warn", "warning", "Only possibly connected.", "The match that leads here fits other events too."),
+      node.is_possible &&
+        notice("warn", "warning", "Only possibly connected.", "The match that leads here fits other events too."),
       section("Payload", payload(detail, quotes)),
-      inward.length > 0 && section("Fed by", inward.map((each) => evidence(each, nodes.get(each.source), select))),
+      inward.length > 0 &&
+        section(
+          "Fed by",
+          inward.map((each) => evidence(each, nodes.get(each.source), select)),
+        ),
       section("Record", record(detail, node, node.id === picture.root)),
     );
   }
@@ -49,8 +75,23 @@ export function inspector(picture, quote, signal, select) {
 const section = (title, ...body) => h("section", h("h3", title), body);
 
 function other({ shape, count, folded, notes }, close) {
-  const [title, items] = shape === "fold" ? [counted(count, "more event"), folded.map(eventRow)] : [`${counted(count, "parent")} not followed`, notes.map((note) => h("p.note", note))];
-  return [h("header", h("h2", title), close), h(".rows", items), count > items.length && h("p.more", `The first ${items.length}. `, h("code", "wake why --all"), " and ", h("code", "wake blast --all"), " list the rest.")];
+  const [title, items] =
+    shape === "fold"
+      ? [counted(count, "more event"), folded.map(eventRow)]
+      : [`${counted(count, "parent")} not followed`, notes.map((note) => h("p.note", note))];
+  return [
+    h("header", h("h2", title), close),
+    h(".rows", items),
+    count > items.length &&
+      h(
+        "p.more",
+        `The first ${items.length}. `,
+        h("code", "wake why --all"),
+        " and ",
+        h("code", "wake blast --all"),
+        " list the rest.",
+      ),
+  ];
 }
 
 function evidence(each, source, select) {
@@ -58,7 +99,12 @@ function evidence(each, source, select) {
   return h(
     ".evidence",
     { class: each.on_path && "on-path" },
-    h("p", h("button.inline", { onclick: () => select(source.id) }, deed(source.row)), " ", h("span.faint", RELATIONS[how])),
+    h(
+      "p",
+      h("button.inline", { onclick: () => select(source.id) }, deed(source.row)),
+      " ",
+      h("span.faint", RELATIONS[how]),
+    ),
     h("p.faint", pill("", lookOf(each) === "lead" ? "possible" : lookOf(each)), " ", evidence),
     quote && h("blockquote", quote),
   );
@@ -78,15 +124,24 @@ function payload({ fields, has_more_fields, payload_problem, redacted }, quotes)
 
 /** MCP's bookkeeping is tucked away, unless it holds text that was passed on. */
 function part(name, fields, marks) {
-  const { plain = [], meta } = Object.groupBy(fields, ({ label, text }) => (label.startsWith("_meta.") && !marks?.test(text) ? "meta" : "plain"));
+  const { plain = [], meta } = Object.groupBy(fields, ({ label, text }) =>
+    label.startsWith("_meta.") && !marks?.test(text) ? "meta" : "plain",
+  );
   const pair = ({ label, text }) => h(".pair", label && h("span.name", label), value(text, marks));
-  return h(".part", name && h("h4", name), plain.map(pair), meta && h("details", h("summary", `_meta: ${counted(meta.length, "value")}`), meta.map(pair)));
+  return h(
+    ".part",
+    name && h("h4", name),
+    plain.map(pair),
+    meta && h("details", h("summary", `_meta: ${counted(meta.length, "value")}`), meta.map(pair)),
+  );
 }
 
 function marksOf(quotes) {
   const pieces = [...new Set(quotes.flatMap((quote) => quote.split("…")).map((piece) => piece.trim()))];
   const longest = pieces.filter((piece) => piece.length >= SHORTEST_MARK).sort((a, b) => b.length - a.length);
-  const patterns = longest.slice(0, MOST_MARKS).map((piece) => piece.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"));
+  const patterns = longest
+    .slice(0, MOST_MARKS)
+    .map((piece) => piece.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"));
   return patterns.length ? new RegExp(`(${patterns.join("|")})`) : null;
 }
 
@@ -94,7 +149,13 @@ function value(text, marks) {
   const marked = (part) => (marks ? part.split(marks).map((piece, at) => (at % 2 ? h("mark", piece) : piece)) : part);
   const element = h("span.text", marked(text.slice(0, FIRST_CHARACTERS)));
   if (text.length > FIRST_CHARACTERS) {
-    element.append(button("small", () => element.replaceWith(h("span.text", marked(text))), `Show all ${counted(text.length, "character")}`));
+    element.append(
+      button(
+        "small",
+        () => element.replaceWith(h("span.text", marked(text))),
+        `Show all ${counted(text.length, "character")}`,
+      ),
+    );
   }
   return element;
 }
@@ -112,12 +173,20 @@ function record(detail, { origins }, isRoot) {
       ["Log entry", row.index],
       ["Trace", h("a", { href: link("events", { trace: detail.trace }) }, h("code", shortRef(detail.trace)))],
     ),
-    h("details", h("summary", "Attributes"), part("", detail.attributes.map(([label, text]) => ({ label, text })))),
+    h(
+      "details",
+      h("summary", "Attributes"),
+      part(
+        "",
+        detail.attributes.map(([label, text]) => ({ label, text })),
+      ),
+    ),
     h(
       ".chips",
       !isRoot && h("a.button.small", { href: link("event", { id: row.ref }) }, "Why this?"),
       h("a.button.small", { href: link("blast", { id: row.ref }) }, "What did it touch?"),
-      detail.payload !== null && button("small", () => download(`payload-${row.index}.json`, detail.payload), "Download payload"),
+      detail.payload !== null &&
+        button("small", () => download(`payload-${row.index}.json`, detail.payload), "Download payload"),
     ),
   ];
 }

@@ -8,34 +8,68 @@ const MOST_LINES = 20;
 
 export function scopeOf(order) {
   if (order.fleet) return ["the whole fleet"];
-  const labels = { agents: "", tokens: "token ", lock: "lock ", written_by: "written by ", origins: "origin ", writes: "write ", keys: "key " };
+  const labels = {
+    agents: "",
+    tokens: "token ",
+    lock: "lock ",
+    written_by: "written by ",
+    origins: "origin ",
+    writes: "write ",
+    keys: "key ",
+  };
   const named = Object.entries(labels).flatMap(([key, label]) => (order[key] ?? []).map((name) => label + name));
   return order.unlabeled ? [...named, "unlabeled entries"] : named;
 }
 
-export const scopeChips = (names) => h(".chips", shortened(names).map((name) => h("span.chip.name", name)));
+export const scopeChips = (names) =>
+  h(
+    ".chips",
+    shortened(names).map((name) => h("span.chip.name", name)),
+  );
 
 const shortened = (lines) =>
   lines.length > MOST_LINES ? [...lines.slice(0, MOST_LINES), `and ${lines.length - MOST_LINES} more`] : lines;
-const list = (lines) => lines.length > 0 && h("ul", shortened(lines).map((line) => h("li", line)));
+const list = (lines) =>
+  lines.length > 0 &&
+  h(
+    "ul",
+    shortened(lines).map((line) => h("li", line)),
+  );
 const field = (label, attributes) => h("label.field", label, h("input", { autocomplete: "off", ...attributes }));
 
 /** With no agents, the operator chooses what to halt. */
 export function confirmHalt(agents, reason = "") {
-  const force = h("label.check", { hidden: true }, h("input", { type: "checkbox", name: "force" }), "Halt this name even so");
+  const force = h(
+    "label.check",
+    { hidden: true },
+    h("input", { type: "checkbox", name: "force" }),
+    "Halt this name even so",
+  );
   confirm({
     title: agents ? `Halt ${agents.length === 1 ? "this agent" : counted(agents.length, "agent")}?` : "Halt",
-    about: "The gateway refuses every call in scope, from sub-agents too, and cuts those under way. The halt stands until it is lifted.",
+    about:
+      "The gateway refuses every call in scope, from sub-agents too, and cuts those under way. The halt stands until it is lifted.",
     fields: [
       agents ? scopeChips(agents) : scopeFields(),
-      field("Reason, for the log and the halted agents", { name: "reason", value: reason, maxlength: 1000, autofocus: Boolean(agents) }),
+      field("Reason, for the log and the halted agents", {
+        name: "reason",
+        value: reason,
+        maxlength: 1000,
+        autofocus: Boolean(agents),
+      }),
     ],
     after: force,
     verb: "Halt",
     look: "danger solid",
     async act(form) {
       const scope = agents ? "agents" : form.get("scope");
-      const named = scope === "fleet" || (agents ?? form.get("names").split(/[\s,]+/).filter(Boolean));
+      const named =
+        scope === "fleet" ||
+        (agents ??
+          form
+            .get("names")
+            .split(/[\s,]+/)
+            .filter(Boolean));
       try {
         return halted(await order("halt", { [scope]: named, reason: form.get("reason"), force: form.has("force") }));
       } catch (error) {
@@ -51,14 +85,26 @@ export function confirmHalt(agents, reason = "") {
 export function confirmLift(standing) {
   confirm({
     title: `Lift this ${standing.kind}?`,
-    about: standing.kind === "halt" ? "Calls in its scope will pass again at once, unless another halt covers them." : "What it hides or locks will be open to agents again at once.",
+    about:
+      standing.kind === "halt"
+        ? "Calls in its scope will pass again at once, unless another halt covers them."
+        : "What it hides or locks will be open to agents again at once.",
     fields: [
-      facts(["Covers", scopeChips(scopeOf(standing))], ["Id", h("code", standing.id)], standing.reason && ["Made for", standing.reason]),
+      facts(
+        ["Covers", scopeChips(scopeOf(standing))],
+        ["Id", h("code", standing.id)],
+        standing.reason && ["Made for", standing.reason],
+      ),
       field("Reason, for the log", { name: "reason", maxlength: 1000, autofocus: true }),
     ],
     verb: "Lift",
     look: "solid",
-    act: async (form) => outcomeOf(await order("lift", { id: standing.id, reason: form.get("reason") }), "Lifted", "The lift is stored, and in force."),
+    act: async (form) =>
+      outcomeOf(
+        await order("lift", { id: standing.id, reason: form.get("reason") }),
+        "Lifted",
+        "The lift is stored, and in force.",
+      ),
     unreached: "Nothing was lifted.",
     failed: "The lift is not confirmed.",
   });
@@ -80,7 +126,9 @@ function halted(outcome) {
 }
 
 function outcomeOf(outcome, verb, promise, ...more) {
-  const processes = outcome.processes.map((each) => `${each.process} (${each.agents.join(", ")}): ${each.confirmed ? "confirmed" : "unconfirmed"}`);
+  const processes = outcome.processes.map(
+    (each) => `${each.process} (${each.agents.join(", ")}): ${each.confirmed ? "confirmed" : "unconfirmed"}`,
+  );
   return [
     h("h2", { id: "dialog-title" }, `${verb} `, h("bdi", outcome.scope)),
     outcome.confirmed
@@ -100,7 +148,16 @@ function confirm({ title, about, fields, after, verb, look, act, unreached, fail
   const problem = h("", { role: "alert" });
   const cancel = button("", () => dialog.close(), "Cancel");
   const submit = h("button.button", { class: look }, verb);
-  const form = h("form", { onsubmit }, h("h2", { id: "dialog-title" }, title), h("p", about), fields, problem, after, h("footer", cancel, submit));
+  const form = h(
+    "form",
+    { onsubmit },
+    h("h2", { id: "dialog-title" }, title),
+    h("p", about),
+    fields,
+    problem,
+    after,
+    h("footer", cancel, submit),
+  );
   const dialog = h("dialog", { "aria-labelledby": "dialog-title", onclose }, form);
   document.body.append(dialog);
   dialog.showModal();
@@ -122,7 +179,15 @@ function confirm({ title, about, fields, after, verb, look, act, unreached, fail
       put(dialog, h(".outcome", outcome, h("footer", done)));
       done.focus();
     } catch (error) {
-      put(problem, notice("bad", "warning", [400, 401, 403, 503].includes(error.status) ? unreached : failed, prose(error.message)));
+      put(
+        problem,
+        notice(
+          "bad",
+          "warning",
+          [400, 401, 403, 503].includes(error.status) ? unreached : failed,
+          prose(error.message),
+        ),
+      );
     }
     submit.disabled = cancel.disabled = false;
     put(submit, verb);

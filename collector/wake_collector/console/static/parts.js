@@ -11,7 +11,11 @@ export const sentence = (text) => text.replace(/^(?!wake )./, (first) => first.t
 export const shortRef = (ref) => ref.slice(0, ref.startsWith("@") ? undefined : 8);
 
 export function span(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
+  const [size, unit] = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+  ].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 
@@ -28,11 +32,16 @@ export function ago(at) {
 }
 
 /** A message from Wake, whose commands stand between backticks. */
-export const prose = (text) => sentence(text).split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+export const prose = (text) =>
+  sentence(text)
+    .split("`")
+    .map((part, at) => (at % 2 ? h("code", part) : part));
 
 export const pill = (tone, ...text) => h("span.pill", { class: tone }, text);
-export const badge = (row) => h("span.badge", { class: row.valid ? known(row.kind) : "denied" }, icon(row.valid ? row.kind : "warning"));
-export const deed = (row) => row.deed.map(([text, style]) => h(style === "strong" ? "bdi" : "span", { class: style }, text));
+export const badge = (row) =>
+  h("span.badge", { class: row.valid ? known(row.kind) : "denied" }, icon(row.valid ? row.kind : "warning"));
+export const deed = (row) =>
+  row.deed.map(([text, style]) => h(style === "strong" ? "bdi" : "span", { class: style }, text));
 export const plainDeed = (row) => row.deed.map(([text]) => text).join("");
 export const button = (look, onclick, ...text) => h("button.button", { type: "button", class: look, onclick }, text);
 
@@ -76,7 +85,13 @@ export function notice(tone, symbol, title, ...body) {
 
 export function failure(error) {
   if (error.status === 404) return empty("search", "Not in the log", prose(error.message));
-  return h(".empty.bad", { role: "alert" }, icon("warning"), h("h3", "This can't be shown"), h("p", prose(error.message)));
+  return h(
+    ".empty.bad",
+    { role: "alert" },
+    icon("warning"),
+    h("h3", "This can't be shown"),
+    h("p", prose(error.message)),
+  );
 }
 
 export function waiting(words = "Loading…") {
@@ -94,7 +109,10 @@ export function copyable(text) {
 }
 
 export function facts(...pairs) {
-  return h("dl.facts", pairs.filter(Boolean).map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    pairs.filter(Boolean).map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 }
 
 export function searchBox(label, value, oninput) {

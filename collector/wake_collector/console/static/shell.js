@@ -18,7 +18,12 @@ export function sidebar(current) {
   const entries = Object.entries(VIEWS).map(([name, title], at) =>
     h(
       "a",
-      { href: link(name), "aria-current": name === current && "page", "aria-keyshortcuts": at + 1, title: `${title} (${at + 1})` },
+      {
+        href: link(name),
+        "aria-current": name === current && "page",
+        "aria-keyshortcuts": at + 1,
+        title: `${title} (${at + 1})`,
+      },
       icon(name),
       h("span.title", title),
       counts[name] > 0 && h("span.count", { class: name === "brake" ? "bad" : "warn" }, number(counts[name])),
@@ -28,11 +33,20 @@ export function sidebar(current) {
   return [
     h("a.brand", { href: link("fleet") }, h("img", { src: "/icon.svg", alt: "" }), "Wake"),
     h("nav", { "aria-label": "Views" }, entries),
-    h(".health", light("Gateway", ...gatewayLight()), light("Collector", ...collectorLight()), light("Log", tone, word)),
+    h(
+      ".health",
+      light("Gateway", ...gatewayLight()),
+      light("Collector", ...collectorLight()),
+      light("Log", tone, word),
+    ),
     h(
       ".tools",
       button("danger", () => confirmHalt(), icon("brake"), "Halt…"),
-      h("button.button.square", { onclick: switchTheme, "aria-label": "Switch theme", title: "Switch theme" }, icon("theme")),
+      h(
+        "button.button.square",
+        { onclick: switchTheme, "aria-label": "Switch theme", title: "Switch theme" },
+        icon("theme"),
+      ),
     ),
   ];
 }
@@ -43,7 +57,11 @@ const problems = (answer) => prose(answer.problem ?? answer.value.problems.join(
 
 function gatewayLight() {
   if (!state.brake) return ["", "unknown"];
-  return isGatewayDown() ? ["bad", "down"] : state.brake.gateway.value.healthy ? ["good", "healthy"] : ["warn", "unhealthy"];
+  return isGatewayDown()
+    ? ["bad", "down"]
+    : state.brake.gateway.value.healthy
+      ? ["good", "healthy"]
+      : ["warn", "unhealthy"];
 }
 
 function collectorLight() {
@@ -54,11 +72,17 @@ function collectorLight() {
 export function banners() {
   const { brake } = state;
   if (state.link === "closed") {
-    return notice("bad", "warning", "The console is closed.", prose("what you see may be stale, and halts stand as they were. Run `wake ui` for a new link"));
+    return notice(
+      "bad",
+      "warning",
+      "The console is closed.",
+      prose("what you see may be stale, and halts stand as they were. Run `wake ui` for a new link"),
+    );
   }
   const log = verdict();
   return [
-    log.tone === "bad" && notice("bad", "damaged", `${log.title}.`, h("a", { href: link("log") }, "See what was found")),
+    log.tone === "bad" &&
+      notice("bad", "damaged", `${log.title}.`, h("a", { href: link("log") }, "See what was found")),
     brake && healthBanner(brake),
     brake?.halts.value?.some((halt) => halt.fleet) &&
       notice("bad", "brake", "The whole fleet is halted.", h("a", { href: link("brake") }, "See the halt")),

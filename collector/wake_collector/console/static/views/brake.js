@@ -18,21 +18,52 @@ export function brakeView(root, query, signal) {
         h("a.button", { href: link("events", { kind: "brake" }) }, "History"),
         button("danger solid", () => confirmHalt(), icon("brake"), "New halt"),
       ),
-      section("Halts", halts, standing, empty("check", "Nothing is halted", "A halt refuses an agent's calls, and cuts those under way.")),
-      section("Charters", charters, charter, empty("clock", "No charter is in force", "A charter sets a run's budget, deadline and goal before it starts.", "wake charter put charter.toml")),
-      section("Quarantines", quarantines, standing, empty("lock", "No memory is quarantined", "A quarantine hides poisoned memory from agents that use the SDK.", "wake quarantine --origin tool:fetch_page")),
+      section(
+        "Halts",
+        halts,
+        standing,
+        empty("check", "Nothing is halted", "A halt refuses an agent's calls, and cuts those under way."),
+      ),
+      section(
+        "Charters",
+        charters,
+        charter,
+        empty(
+          "clock",
+          "No charter is in force",
+          "A charter sets a run's budget, deadline and goal before it starts.",
+          "wake charter put charter.toml",
+        ),
+      ),
+      section(
+        "Quarantines",
+        quarantines,
+        standing,
+        empty(
+          "lock",
+          "No memory is quarantined",
+          "A quarantine hides poisoned memory from agents that use the SDK.",
+          "wake quarantine --origin tool:fetch_page",
+        ),
+      ),
     );
   }, signal);
 }
 
 function section(title, answer, draw, nothing) {
-  if (!answer) return card(title, null, state.link === "open" ? waiting() : empty("warning", "Unknown", "The console is closed."));
+  if (!answer)
+    return card(title, null, state.link === "open" ? waiting() : empty("warning", "Unknown", "The console is closed."));
   if (answer.problem) return card(title, null, empty("warning", "Unknown", prose(answer.problem)));
   const all = answer.value;
   const rest = all.length > MOST_SHOWN && h("p.more", `The newest ${MOST_SHOWN}. The command line lists them all.`);
   const since = (each) => (each.charter ?? each).since;
   const newest = all.toSorted((a, b) => since(b) - since(a)).slice(0, MOST_SHOWN);
-  return card([title, all.length > 0 && pill("", number(all.length))], null, all.length ? newest.map(draw) : nothing, rest);
+  return card(
+    [title, all.length > 0 && pill("", number(all.length))],
+    null,
+    all.length ? newest.map(draw) : nothing,
+    rest,
+  );
 }
 
 const byline = (order) => h("p.byline", h("code", order.id), h("span", order.operator), ago(order.since));
@@ -41,7 +72,11 @@ function standing(order) {
   return h(
     "article.order",
     { "data-key": order.id },
-    h("span.badge", { class: order.kind === "halt" ? "denied" : "brake" }, icon(order.kind === "halt" ? "brake" : "lock")),
+    h(
+      "span.badge",
+      { class: order.kind === "halt" ? "denied" : "brake" },
+      icon(order.kind === "halt" ? "brake" : "lock"),
+    ),
     h(".words", scopeChips(scopeOf(order)), order.reason && h("p", order.reason), byline(order)),
     button("", () => confirmLift(order), "Lift"),
   );
@@ -59,13 +94,21 @@ function charter({ id, state: stage, used, progress, charter: terms }) {
       terms.reason && h("p", terms.reason),
       h(
         ".meters",
-        terms.budget.map((budget, at) => meter("Budget", budget, used[at], used[at] >= budget.calls ? "bad" : used[at] >= 0.8 * budget.calls && "warn")),
+        terms.budget.map((budget, at) =>
+          meter(
+            "Budget",
+            budget,
+            used[at],
+            used[at] >= budget.calls ? "bad" : used[at] >= 0.8 * budget.calls && "warn",
+          ),
+        ),
         terms.done.map((goal, at) => meter("Done after", goal, progress[at], "good")),
       ),
       terms.never && h("pre.never", terms.never),
       byline(terms),
     ),
-    terms.expires && h("span.faint", { title: moment(terms.expires) }, left > 0 ? `${span(left)} left` : `ended ${span(-left)} ago`),
+    terms.expires &&
+      h("span.faint", { title: moment(terms.expires) }, left > 0 ? `${span(left)} left` : `ended ${span(-left)} ago`),
   );
 }
 

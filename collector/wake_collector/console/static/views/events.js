@@ -41,27 +41,46 @@ export function eventsView(root, { focus, ...wanted }, signal) {
     const isLive = !isPaused && !wanted.before;
     const toggle = () => ((isPaused = isLive), isLive ? drawControls() : change({}));
     patch(live, button("", toggle, h("i.dot", { class: isLive && "good pulse" }), isLive ? "Live" : "Paused"));
-    patch(trace, wanted.trace && button("", () => change({ trace: null }), `Trace ${shortRef(wanted.trace)}`, icon("close")));
+    patch(
+      trace,
+      wanted.trace && button("", () => change({ trace: null }), `Trace ${shortRef(wanted.trace)}`, icon("close")),
+    );
   }
 
   function drawPages(found) {
     patch(
       pages,
       wanted.before && h("a.button", { href: link("events", { ...wanted, before: null }) }, "Newest"),
-      found.length >= PAGE && h("a.button", { href: link("events", { ...wanted, before: found.at(-1).index }) }, "Older"),
+      found.length >= PAGE &&
+        h("a.button", { href: link("events", { ...wanted, before: found.at(-1).index }) }, "Older"),
     );
   }
 
   function nothing() {
     if (!Object.values(wanted).some(Boolean)) {
-      return empty("events", "No events yet", "Each call through the gateway appears here as it is logged. To see a fleet at work, try the demo.", "wake demo --ui");
+      return empty(
+        "events",
+        "No events yet",
+        "Each call through the gateway appears here as it is logged. To see a fleet at work, try the demo.",
+        "wake demo --ui",
+      );
     }
-    return empty("search", "No event matches", ["Search takes whole words in their order, or an event's id. ", h("a", { href: link("events") }, "Clear the filters")]);
+    return empty("search", "No event matches", [
+      "Search takes whole words in their order, or an event's id. ",
+      h("a", { href: link("events") }, "Clear the filters"),
+    ]);
   }
 
-  const text = (name, label) => h("input", { name, placeholder: label, "aria-label": label, value: wanted[name], autocomplete: "off" });
+  const text = (name, label) =>
+    h("input", { name, placeholder: label, "aria-label": label, value: wanted[name], autocomplete: "off" });
   const choice = (name, label, options) =>
-    h("select", { name, "aria-label": label }, Object.entries(options).sort(([a], [b]) => Boolean(a) - Boolean(b)).map(([value, words]) => h("option", { value, selected: value === wanted[name] }, words)));
+    h(
+      "select",
+      { name, "aria-label": label },
+      Object.entries(options)
+        .sort(([a], [b]) => Boolean(a) - Boolean(b))
+        .map(([value, words]) => h("option", { value, selected: value === wanted[name] }, words)),
+    );
   const form = h(
     "form.filters",
     { role: "search", oninput, onsubmit: (event) => event.preventDefault() },
@@ -70,11 +89,26 @@ export function eventsView(root, { focus, ...wanted }, signal) {
     text("tool", "Tool, or pay*"),
     choice("kind", "Kind", KINDS),
     choice("minutes", "Age", AGES),
-    h("label.check", h("input", { type: "checkbox", name: "invalid", value: "true", checked: Boolean(wanted.invalid) }), "Invalid"),
+    h(
+      "label.check",
+      h("input", { type: "checkbox", name: "invalid", value: "true", checked: Boolean(wanted.invalid) }),
+      "Invalid",
+    ),
     trace,
   );
-  put(root, heading("Events", "Newest first, in UTC. Open one to see why it happened.", live), form, h("section.card", rows), pages);
-  const list = liveList(rows, () => ({ ...wanted, limit: PAGE }), { signal, nothing, onRows: drawPages, isPaused: () => isPaused || wanted.before });
+  put(
+    root,
+    heading("Events", "Newest first, in UTC. Open one to see why it happened.", live),
+    form,
+    h("section.card", rows),
+    pages,
+  );
+  const list = liveList(rows, () => ({ ...wanted, limit: PAGE }), {
+    signal,
+    nothing,
+    onRows: drawPages,
+    isPaused: () => isPaused || wanted.before,
+  });
   drawControls();
   if (focus) form.elements.search.focus();
 }

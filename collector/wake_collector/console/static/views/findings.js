@@ -2,7 +2,21 @@ import { onState, state } from "../api.js";
 import { h, patch } from "../dom.js";
 import { icon } from "../icons.js";
 import { scopeChips, scopeOf } from "../orders.js";
-import { ago, card, clock, counted, empty, failure, heading, link, number, pill, shortRef, tile, waiting } from "../parts.js";
+import {
+  ago,
+  card,
+  clock,
+  counted,
+  empty,
+  failure,
+  heading,
+  link,
+  number,
+  pill,
+  shortRef,
+  tile,
+  waiting,
+} from "../parts.js";
 import { checkButton } from "./log.js";
 
 const MOST_HALTS = 100;
@@ -19,35 +33,61 @@ const CHECKS = {
 
 export function findingsView(root, query, signal) {
   onState(() => {
-    patch(root, heading("Findings", "The record, checked against itself.", checkButton("audit", "Audit now")), body(state.log));
+    patch(
+      root,
+      heading("Findings", "The record, checked against itself.", checkButton("audit", "Audit now")),
+      body(state.log),
+    );
   }, signal);
 }
 
 function body(log) {
   const last = log?.audit.last;
   if (!last) {
-    const unasked = empty("findings", "Not audited yet", "An audit reads every event, so on a log of this size it runs when you ask.");
+    const unasked = empty(
+      "findings",
+      "Not audited yet",
+      "An audit reads every event, so on a log of this size it runs when you ask.",
+    );
     return h("section.card", !log || log.audit.running ? waiting("Auditing…") : unasked);
   }
   if (last.error) {
-    return h("section.card", last.size || log.problem ? failure({ message: last.error }) : empty("findings", "Nothing to audit yet", "The log had no events when it was last read."));
+    return h(
+      "section.card",
+      last.size || log.problem
+        ? failure({ message: last.error })
+        : empty("findings", "Nothing to audit yet", "The log had no events when it was last read."),
+    );
   }
   const { report } = last;
   const share = report.traced_share === null ? "–" : `${Math.floor(report.traced_share * 100)}%`;
-  const clean = empty("check", "No findings", "No call passed a halt, no credential crossed between agents, no tool changed, and the record has no gap.");
+  const clean = empty(
+    "check",
+    "No findings",
+    "No call passed a halt, no credential crossed between agents, no tool changed, and the record has no gap.",
+  );
   return [
     h(
       ".tiles",
       tile("Findings", number(last.findings), ["audited ", ago(last.finished)], last.findings > 0 && "warn"),
-      tile("Events audited", number(report.events), log.size > report.events ? `${number(log.size - report.events)} newer` : "the whole log"),
+      tile(
+        "Events audited",
+        number(report.events),
+        log.size > report.events ? `${number(log.size - report.events)} newer` : "the whole log",
+      ),
       tile("Traced to an origin", share, `${number(report.traced)} of ${counted(report.actions, "action")}`),
-      tile("Halts that held", number(report.halts.filter((halt) => !halt.passed).length), `of ${number(report.halts.length)}`),
+      tile(
+        "Halts that held",
+        number(report.halts.filter((halt) => !halt.passed).length),
+        `of ${number(report.halts.length)}`,
+      ),
     ),
     card(
       "Findings",
       null,
       last.findings ? report.findings.map(finding) : clean,
-      last.findings > report.findings.length && h("p.more", `The first ${report.findings.length}. `, h("code", "wake audit --all"), " lists them all."),
+      last.findings > report.findings.length &&
+        h("p.more", `The first ${report.findings.length}. `, h("code", "wake audit --all"), " lists them all."),
     ),
     report.halts.length > 0 && card("Halts in the log", null, report.halts.slice(-MOST_HALTS).reverse().map(halt)),
   ];
@@ -71,7 +111,12 @@ function halt(each) {
     h(
       ".words",
       scopeChips(scopeOf(each)),
-      h("p.byline", h("a", { href: link("event", { id: each.event }) }, h("code", each.id)), h("span", period), h("span", `${counted(each.refused, "call")} refused`)),
+      h(
+        "p.byline",
+        h("a", { href: link("event", { id: each.event }) }, h("code", each.id)),
+        h("span", period),
+        h("span", `${counted(each.refused, "call")} refused`),
+      ),
     ),
     each.passed ? pill("bad", `${counted(each.passed, "call")} passed`) : pill("good", "Held"),
   );

@@ -10,20 +10,45 @@ export function verdict() {
   if (!log) return say("", "unknown", "Unknown", "The console has not heard from wake ui.");
   const { report, error, finished, size } = log.verify.last ?? {};
   if (log.is_damaged || report?.tampered) {
-    return say("bad", "tampered", "The log was tampered with", prose(log.problem ?? "what is stored is not what the log's key signed"));
+    return say(
+      "bad",
+      "tampered",
+      "The log was tampered with",
+      prose(log.problem ?? "what is stored is not what the log's key signed"),
+    );
   }
   if (log.problem) return say("warn", "unreadable", "The log can't be read", prose(log.problem));
   if (report && !report.ok) {
-    return say("bad", "unverified", "The log doesn't verify", "Some events are marked valid, but the trusted keys don't bear that out.");
+    return say(
+      "bad",
+      "unverified",
+      "The log doesn't verify",
+      "Some events are marked valid, but the trusted keys don't bear that out.",
+    );
   }
-  if (!log.size && !report?.size) return say("", "empty", "The log is empty", "It is verified as soon as it holds an event.");
+  if (!log.size && !report?.size)
+    return say("", "empty", "The log is empty", "It is verified as soon as it holds an event.");
   if (error && size) return say("warn", "unchecked", "The log could not be verified", prose(error));
-  if (!report?.size) return say("", "verifying", "Verifying…", `Checking ${counted(log.size, "entry", "entries")} in the background.`);
-  if (log.size < report.size) return say("bad", "shortened", "The log was shortened", `It had ${number(report.size)} entries, and has ${number(log.size)}.`);
+  if (!report?.size)
+    return say("", "verifying", "Verifying…", `Checking ${counted(log.size, "entry", "entries")} in the background.`);
+  if (log.size < report.size)
+    return say(
+      "bad",
+      "shortened",
+      "The log was shortened",
+      `It had ${number(report.size)} entries, and has ${number(log.size)}.`,
+    );
   const newer = log.size - report.size;
-  const about = [`Every hash, signature and payload of ${counted(report.size, "entry", "entries")} was checked `, ago(finished), "."];
+  const about = [
+    `Every hash, signature and payload of ${counted(report.size, "entry", "entries")} was checked `,
+    ago(finished),
+    ".",
+  ];
   if (!newer) return say("good", "verified", "The log is intact", about);
-  return say("good", `${Math.floor((100 * report.size) / log.size)}% verified`, "The log is intact so far", [about, ` ${number(newer)} newer await the next run.`]);
+  return say("good", `${Math.floor((100 * report.size) / log.size)}% verified`, "The log is intact so far", [
+    about,
+    ` The next run takes in ${counted(newer, "newer entry", "newer entries")}.`,
+  ]);
 }
 
 export function checkButton(check, label) {
@@ -38,10 +63,27 @@ export function logView(root, query, signal) {
     const report = state.log?.verify.last?.report;
     patch(
       root,
-      heading("Log", "The signed, append-only record behind everything shown here.", checkButton("verify", "Verify now")),
-      h("section.card.verdict", { class: tone }, h("span.badge", icon(tone === "good" ? "log" : tone ? "damaged" : "clock")), h("", h("h2", title), h("p", about))),
+      heading(
+        "Log",
+        "The signed, append-only record behind everything shown here.",
+        checkButton("verify", "Verify now"),
+      ),
+      h(
+        "section.card.verdict",
+        { class: tone },
+        h("span.badge", icon(tone === "good" ? "log" : tone ? "damaged" : "clock")),
+        h("", h("h2", title), h("p", about)),
+      ),
       report && details(report),
-      card("Check it without this console", null, h(".padded", h("p", "Anyone with a copy of the log and its public keys can run the same check."), copyable("wake log verify .wake/log --trust .wake/public"))),
+      card(
+        "Check it without this console",
+        null,
+        h(
+          ".padded",
+          h("p", "Anyone with a copy of the log and its public keys can run the same check."),
+          copyable("wake log verify .wake/log --trust .wake/public"),
+        ),
+      ),
     );
   }, signal);
 }
