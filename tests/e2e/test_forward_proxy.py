@@ -26,7 +26,8 @@ from wake_gateway.core import egress
 
 lookup, judge = socket.getaddrinfo, egress.why_out_of_reach
 names = {{"inside.web.test": "127.0.0.1"}}
-socket.getaddrinfo = lambda host, *a, **k: lookup(names.get(host, {PUBLIC!r}) if str(host).endswith((".test", "mitm.it")) else host, *a, **k)
+address_of = lambda host: names.get(host, {PUBLIC!r}) if str(host).endswith((".test", "mitm.it")) else host
+socket.getaddrinfo = lambda host, *a, **k: lookup(address_of(host), *a, **k)
 egress.why_out_of_reach = lambda address, *a: None if address == {PUBLIC!r} else judge(address, *a)
 """
 

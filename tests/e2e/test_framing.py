@@ -199,3 +199,18 @@ def test_many_streams_share_one_upstream(stack, call, upstream, agent):
         with wire:
             assert b"halted" in wire.answer().body
     wait_for(lambda: all(sent.hung_up.is_set() for sent in upstream.received))
+
+
+def test_bodies_that_are_slow_to_redact_do_not_hold_up_a_halt(stack, call, upstream, agent):
+    costly = call(tool_call(arguments={"text": "a://b:c@ " * (MIB // 10)}))
+    upstream.script = lambda request: request.result({})
+    wires = [Wire(stack.ports["listen"]).send(costly[:-1]) for _ in range(40)]
+    for wire in wires:
+        wire.send(costly[-1:])
+    wait_for(lambda: upstream.received)
+
+    stack.control("halt", agents=[agent], force=True)
+
+    assert len(upstream.received) < 20
+    for wire in wires:
+        wire.socket.close()

@@ -15,7 +15,7 @@ from tests.support.ports import PATIENCE, is_listening, wait_for
 from tests.support.stack import ADDON, Stack, route
 from tests.support.upstream import Upstream, echo, sse_data, tool_call
 
-# Makes one step raise, named by a header of the call.
+# Makes one step raise, named in a file.
 SABOTAGE = """
 from wake_gateway.brake.service import Brake
 from wake_gateway.core.door import Door
@@ -35,13 +35,13 @@ for kind, names in {
     Door: "receive check",
     Brake: "admit entered",
     McpConversation: "read begin on_head on_event ending",
-    Hooks: "client_connected next_layer requestheaders request server_connect server_connected responseheaders response",
+    Hooks: "client_connected next_layer requestheaders request server_connected responseheaders response",
 }.items():
     for name in names.split():
         sabotage(kind, name)
 """
 BEFORE_THE_UPSTREAM = ["receive", "check", "admit", "read", "begin"]
-HOOKS_BEFORE = ["client_connected", "next_layer", "requestheaders", "request", "server_connect", "server_connected"]
+HOOKS_BEFORE = ["client_connected", "next_layer", "requestheaders", "request", "server_connected"]
 
 
 @pytest.fixture

@@ -43,14 +43,16 @@ class Stack:
 
     default_adapter = "direct"
 
-    def __init__(self, folder, toml="", *, adapter=None, collector=True, env=None, mitmdump=(), addon=ADDON):
+    def __init__(
+        self, folder, toml="", *, adapter=None, collector=True, env=None, mitmdump=(), addon=ADDON, quiet=False
+    ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.path, self.home = self.folder / "wake.toml", self.folder / ".wake"
         self.ports = {name: free_port() for name in ("listen", "control", "rules", "collector", "proxy", "metrics")}
         self.adapter = adapter or self.default_adapter
         self.env = {key: value for key, value in os.environ.items() if not key.startswith("WAKE_")} | (env or {})
-        self.mitmdump, self.addon = list(mitmdump), addon
+        self.mitmdump, self.addon, self._quiet = list(mitmdump), addon, quiet
         self.gateway = self.collector = None
         self._wants_collector, self._logged = collector, []
         self.configure(toml)
@@ -97,7 +99,8 @@ class Stack:
     def __exit__(self, *_):
         self.kill_gateway()
         self.kill_collector()
-        print(self.output("gateway"), self.output("collector"), sep="\n")
+        if not self._quiet:
+            print(self.output("gateway"), self.output("collector"), sep="\n")
 
     def gateway_command(self):
         options = ["--set", f"wake_config={self.path}", "--set", f"wake_adapter={self.adapter}"]

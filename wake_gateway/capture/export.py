@@ -10,12 +10,12 @@ from typing import Protocol
 import msgspec
 from prometheus_client import Counter, Gauge
 
-from wake.otlp import encode_request, encode_span
 from wake_collector.errors import WakeError
 from wake_collector.record.canonical import Unloggable
 from wake_collector.record.signing import SvidSigner
 from wake_collector.record.svid import Svid
 from wake_gateway.capture.export_client import CollectorClient
+from wake_gateway.capture.export_formats import Format, format_for
 from wake_gateway.capture.spool import Spool, decode_event
 from wake_gateway.capture.spool_part import Part
 from wake_gateway.config.file import Config
@@ -60,6 +60,7 @@ class ExportStatus(msgspec.Struct, frozen=True):
 
 class _Batch(msgspec.Struct):
     end: int
+    format: Format
     spans: list[bytes] = []
     size: int = 0
     unloggable: int = 0
@@ -167,7 +168,8 @@ class Exporter:
         await self._deliver(part, batch)
 
     async def _prepare(self, part: Part, position: int, stop: int) -> _Batch:
-        spool, signer, batch = self._spool, self._current_signer(), _Batch(position)
+        spool, signer = self._spool, self._current_signer()
+        batch = _Batch(position, format_for((part.end - part.tally.confirmed) / max(part.waiting, 1)))
         most, owed = self._batch_events, 0
         while batch.end < stop and len(batch.spans) < most and batch.size < MAX_BATCH_BYTES:
             arrivals, signed = spool.arrivals, len(batch.spans)
@@ -182,8 +184,8 @@ class Exporter:
 
     async def _deliver(self, part: Part, batch: _Batch) -> None:
         if batch.spans:
-            body = encode_request(batch.spans)
-            refused = (await self._client.send(body, self._current_signer())).partial_success
+            body = batch.format.encode_request(batch.spans)
+            refused = (await self._client.send(body, batch.format, self._current_signer())).partial_success
             if refused.rejected_spans:
                 _log.error("The collector can't log %d events: %s", refused.rejected_spans, refused.error_message)
                 self._spool.lose("refused", refused.rejected_spans)
@@ -213,7 +215,7 @@ def _extend(batch: _Batch, part: Part, signer: SvidSigner, most: int, *, large: 
         try:
             event = decode_event(body)
             signer.sign(event, now_ns)
-            span = encode_span(event)
+            span = batch.format.encode_span(event)
         except (Unloggable, msgspec.DecodeError, TypeError) as error:
             _log.error("An event can't be signed: %s", error)
             batch.unloggable += 1

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 
 import aiohttp
-import msgspec
 
-from wake.otlp import CONTENT_TYPE, LOGGED_HEADER, TRACES_PATH
+from wake.otlp import LOGGED_HEADER, TRACES_PATH
 from wake_collector.errors import WakeError
 from wake_collector.intake.answer import Answer
 from wake_collector.record.introduction import HEADER, introduce
 from wake_collector.record.signing import SvidSigner
+from wake_gateway.capture.export_formats import Format
 
 CONNECT_SECONDS = 3.0
 ANSWER_SECONDS = 60.0
@@ -33,13 +33,13 @@ class CollectorClient:
         timeout = aiohttp.ClientTimeout(total=ANSWER_SECONDS, connect=CONNECT_SECONDS)
         self._session = aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
 
-    async def send(self, body: bytes, signer: SvidSigner) -> Answer:
+    async def send(self, body: bytes, form: Format, signer: SvidSigner) -> Answer:
         """Returns once the batch is durable. The collector that took the last one is tried first."""
         failures = []
         for _ in range(len(self._urls)):
             try:
-                return await self._post(self._urls[0], body, signer)
-            except (ExportError, aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+                return await self._post(self._urls[0], body, form, signer)
+            except (ExportError, aiohttp.ClientError, OSError, ValueError) as error:
                 failures.append(f"{self._urls[0]}: {_explain(error)}")
                 self._urls.append(self._urls.pop(0))
         raise ExportError("; ".join(failures))
@@ -47,12 +47,12 @@ class CollectorClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def _post(self, url: str, body: bytes, signer: SvidSigner) -> Answer:
+    async def _post(self, url: str, body: bytes, form: Format, signer: SvidSigner) -> Answer:
         async with self._session.post(
             url + TRACES_PATH,
             # aiohttp writes a file in pieces, which lets the loop turn between them.
             data=body if len(body) < PIECEMEAL_BYTES else io.BytesIO(body),
-            headers={"content-type": CONTENT_TYPE, HEADER: introduce(signer, time.time_ns())},
+            headers={"content-type": form.content_type, HEADER: introduce(signer, time.time_ns())},
             ssl=self._tls() if url.lower().startswith("https:") else True,
             allow_redirects=False,
         ) as response:
@@ -60,17 +60,17 @@ class CollectorClient:
             while len(text) < MAX_ANSWER_BYTES and (more := await response.content.read(MAX_ANSWER_BYTES)):
                 text += more
         if response.status != 200:
-            raise ExportError(f"it answered {response.status}: {_message(text)}")
+            raise ExportError(f"it answered {response.status}: {_message(text, form)}")
         # Any OTLP receiver answers 200, and 4318 is the usual port of them all.
         if LOGGED_HEADER not in response.headers:
             raise ExportError("what answers there is not a Wake collector")
-        return msgspec.json.decode(text, type=Answer)
+        return form.read_answer(text, True)
 
 
-def _message(text: bytes) -> str:
+def _message(text: bytes, form: Format) -> str:
     try:
-        return msgspec.json.decode(text, type=Answer).message
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        return form.read_answer(text, False).message or repr(text[:200])
+    except ValueError:
         return repr(text[:200])
 
 

@@ -83,5 +83,8 @@ def load_config(given: str | Path | None = None, *, serving: bool = False) -> Co
         for route in routes.values():
             if isinstance(route, dict):
                 route.pop("headers", None)
+    if isinstance(collector := table.get("collector"), dict):
+        # The collector reads these for itself.
+        collector.pop("forward_headers", None)
     settings = convert(expand_variables(table, str(path)), Settings, str(path), path.parent)
     return Config(path=path, **msgspec.structs.asdict(settings))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import Future
 from contextlib import suppress
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from wake_collector.errors import WakeError
@@ -11,6 +12,7 @@ from wake_gateway.brake.verdict import Denial
 from wake_gateway.core import metrics, replies, requests
 from wake_gateway.core.conversation import Conversation
 from wake_gateway.core.door import early_ending, require_welcome
+from wake_gateway.core.pace import may_be_costly
 from wake_gateway.core.ports import Peer, Wire
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.identity.caller import Caller
@@ -82,13 +84,20 @@ class Exchange:
             self.give_up(error)
 
     async def decide(self, body: bytes) -> Outgoing | None:
+        pace, is_large = self._gateway.pace, may_be_costly(len(body), b"content-encoding" in self.head.headers)
+        if is_large:
+            await pace.wait()
         if self.is_over:
             return None
+        began = perf_counter()
         try:
             return await self._decide(requests.decoded_body(self.head, body))
         except Exception as error:
             self.give_up(error)
             return None
+        finally:
+            if is_large:
+                pace.note(began)
 
     async def _decide(self, body: bytes) -> Outgoing | None:
         gateway = self._gateway
@@ -119,11 +128,16 @@ class Exchange:
         outgoing = conversation.begin(body)
         if self.waits:
             await self.settle()
-        return None if self.is_over else outgoing
+        return outgoing if self.may_go_on() else None
+
+    def may_go_on(self) -> bool:
+        """Ask after any wait. A process that was frozen past its lease sees sockets before it sees its timers."""
+        self._gateway.brake.check_lease()
+        return not self.is_over
 
     def reply_head(self, status: int, fields: Fields) -> Fields | None:
         """The fields to send now, or None when the reply is held. A `content-length` among them stays true."""
-        if self.is_over:
+        if not self.may_go_on():
             return None
         try:
             conversation, headers = self._open_conversation, index(fields)
@@ -142,7 +156,7 @@ class Exchange:
             return None
 
     def reply_data(self, chunk: bytes) -> bytes:
-        if self.is_over or self._passage is None:
+        if not self.may_go_on() or self._passage is None:
             return b""
         try:
             return self._passage.feed(chunk)
@@ -150,14 +164,23 @@ class Exchange:
             self.give_up(error)
             return b""
 
+    @property
+    def end_is_costly(self) -> bool:
+        """Whether `reply_end` must wait for `take_turn`."""
+        return isinstance(self._passage, replies.Held) and self._passage.is_costly
+
+    async def take_turn(self) -> None:
+        await self._gateway.pace.wait()
+
     def reply_end(self) -> Reply | None:
         """A held reply, whole. Of a stream, the body is its last bytes."""
-        if self.is_over or self._passage is None:
+        if not self.may_go_on() or self._passage is None:
             return None
         try:
-            passage, conversation = self._passage, self._open_conversation
+            passage, conversation, began = self._passage, self._open_conversation, perf_counter()
             body = passage.end()
             self._finish(None, "answered")
+            self._gateway.pace.note(began)
             return Reply(conversation.status, passage.fields, body)
         except Exception as error:
             self.give_up(error)

@@ -10,6 +10,7 @@ from wake_gateway.core.discovery import Discovery
 from wake_gateway.core.door import Door
 from wake_gateway.core.exchange import STOPPING, Exchange
 from wake_gateway.core.mcp_sessions import Sessions
+from wake_gateway.core.pace import Pace
 from wake_gateway.core.ports import Network
 from wake_gateway.core.routes import Routes, Site
 from wake_gateway.identity.service import Identity
@@ -21,6 +22,7 @@ class Gateway:
         self.brake = brake
         self.sink = sink
         self.network = network
+        self.pace = Pace()
         self.door = Door(self)
         self.sessions = Sessions()
         self.exchanges: set[Exchange] = set()

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from wake_gateway.capture.payloads import KEPT_BYTES
 from wake_gateway.core.conversation import Conversation
+from wake_gateway.core.pace import may_be_costly
 from wake_gateway.protocols.codings import CodingError, decoder_for
 from wake_gateway.protocols.http import MAX_BODY_BYTES, Fields, Refused, size_in_words, without
 from wake_gateway.protocols.sse import SseSplitter
@@ -51,6 +52,10 @@ class Held:
         self._decode = decoder_for(coding)
         self._chunks: list[bytes] = []
         self._size = 0
+
+    @property
+    def is_costly(self) -> bool:
+        return may_be_costly(self._size, self._decode is not None)
 
     def feed(self, chunk: bytes) -> bytes:
         self._size += len(chunk)

@@ -1,5 +1,6 @@
 """Starts the demo's tools and agents, and a real Wake in front of them."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ class Fleet(msgspec.Struct, frozen=True):
     def wake(self, *arguments: str) -> str:
         """Runs the real command, and returns what it printed."""
         command = [sys.executable, "-P", "-m", "wake_gateway", "--config", str(self.config.path), *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | {"COLUMNS": "107"})
         if done.returncode:
             raise WakeError(f"`wake {' '.join(arguments)}` failed: {done.stdout}{done.stderr}")
         return done.stdout

@@ -7,6 +7,9 @@ from pathlib import Path
 from types import ModuleType
 
 from mitmproxy import addonmanager, ctx
+from mitmproxy.connection import Client
+from mitmproxy.proxy.layer import NextLayer
+from mitmproxy.proxy.server import ConnectionHandler
 from mitmproxy.tools.dump import DumpMaster
 
 from wake_collector.errors import WakeError
@@ -57,6 +60,20 @@ _IDLE_ADDONS = [
 ]
 # These would print URLs and headers, answer or admit callers on their own, or pick a layer when our hook has failed.
 _UNWANTED_ADDONS = ["dumper", "onboarding", "proxyauth", "upstreamauth", "updatealtsvc", "block", "nextlayer"]
+
+
+class _LastResort:
+    """Hangs up when no layer was chosen, where mitmproxy would wait and buffer for good."""
+
+    def next_layer(self, choice: NextLayer) -> None:
+        client = choice.context.client
+        if choice.layer is None and (writer := handler_of(client).transports[client].writer) is not None:
+            writer.close()
+
+
+def handler_of(client: Client) -> ConnectionHandler:
+    handler: ConnectionHandler = ctx.master.addons.get("proxyserver").connections[client.id]
+    return handler
 
 
 def hold_listeners() -> None:
@@ -120,6 +137,7 @@ def secure(confdir: Path, *, keeps_builtins: bool) -> None:
     ctx.master.addons.chain = [
         addon for addon in ctx.master.addons.chain if addonmanager._get_name(addon) not in unwanted
     ]
+    ctx.master.addons.chain.append(_LastResort())
 
 
 async def listen(routes: Address | None, proxy: Address | None) -> None:

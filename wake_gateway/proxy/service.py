@@ -4,10 +4,9 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import ssl
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from importlib.metadata import version
 from typing import Any
 
@@ -26,7 +25,7 @@ from wake_gateway.config.values import Address
 from wake_gateway.core.gateway import Gateway
 from wake_gateway.core.routes import Routes
 from wake_gateway.identity.service import Identity
-from wake_gateway.proxy import authority, host
+from wake_gateway.proxy import authority, host, process
 from wake_gateway.proxy.direct.listener import Listener
 from wake_gateway.proxy.direct.pool import Pool
 from wake_gateway.proxy.incoming import MAX_CONNECTIONS
@@ -63,7 +62,8 @@ class Service:
     async def start(self) -> None:
         """The brake is in force before any port is open."""
         settings, cleanup = self._config.gateway, self._cleanup
-        _allow_open_files(2 * MAX_CONNECTIONS + 1024)
+        process.allow_open_files(2 * MAX_CONNECTIONS + 1024)
+        process.keep_freed_memory()
         for part in (self._identity, self._exporter, self._brake):
             await part.start()
             cleanup.push_async_callback(part.stop)
@@ -157,10 +157,3 @@ class Service:
         gateway.close()
         if self._network.sending:
             await asyncio.wait(self._network.sending, timeout=CANCEL_SECONDS)
-
-
-def _allow_open_files(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

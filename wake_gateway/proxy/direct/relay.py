@@ -60,7 +60,7 @@ class Relay:
         pool = client.listener.pool
         try:
             upstream = pool.take(outgoing.route) or await pool.connect(outgoing.route)
-            if exchange.is_over:
+            if not exchange.may_go_on():
                 upstream.drop()
                 return
             self._upstream = upstream
@@ -99,6 +99,18 @@ class Relay:
     def reply_ended(self) -> None:
         self.resume()
         self._upstream = None
+        if self.exchange.end_is_costly:
+            self._task = asyncio.Task(self._end_in_turn(), loop=self._client.listener.loop)
+        else:
+            self._end_reply()
+
+    async def _end_in_turn(self) -> None:
+        await self.exchange.take_turn()
+        self._task = None
+        self._end_reply()
+        self.flush()
+
+    def _end_reply(self) -> None:
         if (reply := self.exchange.reply_end()) is None:
             return
         if self._is_streaming:
@@ -134,7 +146,8 @@ class Relay:
     async def _flush_when_settled(self) -> None:
         await self.exchange.settle()
         self._task = None
-        self.flush()
+        if self.exchange.may_go_on():
+            self.flush()
         if not self._client.is_full:
             self.resume()
 

@@ -16,7 +16,7 @@ from wake_gateway.core.routes import Route, Site
 from wake_gateway.protocols.http import Ending, Fields, Problem, Reply, plain_error
 from wake_gateway.proxy import framing, sockets
 from wake_gateway.proxy.incoming import KEEP_ALIVE_SECONDS, LINGER_SECONDS, QUIET_SECONDS, TOO_QUIET, Incoming
-from wake_gateway.proxy.stock.layer import FencedLayer, Write
+from wake_gateway.proxy.stock.layer import UNJUDGED, FencedLayer, Write
 
 
 class Stage(Enum):
@@ -41,7 +41,10 @@ class Connection:
         self.policy: object = None
         self.stage = Stage.WAITING
         self.answer: Reply | None = None
+        self.secured: object = None
+        """The upstream connection whose TLS, if it needs any, is in place."""
         self.has_reply = False
+        self.is_reply_judged = False
         self.is_chunked = False
         self.is_ended = False
         self.is_sending = False
@@ -56,7 +59,7 @@ class Connection:
 
     def begin(self, exchange: Exchange) -> None:
         self.exchange, self.route, self.answer, self.stage = exchange, None, None, Stage.IN_HOOK
-        self.has_reply = self._has_written = False
+        self.has_reply = self.is_reply_judged = self._has_written = False
         self._moved = time.monotonic()
 
     @property
@@ -71,11 +74,19 @@ class Connection:
         return http.Response(b"HTTP/1.1", reply.status, framing.reason_of(reply), fields, body, None, now, now)
 
     def cleared_route(self) -> Route | None:
-        return self.route if self.exchange is not None and not self.exchange.is_over else None
+        return self.route if self.exchange is not None and self.exchange.may_go_on() else None
 
-    def note_sent(self, *, to_caller: bool) -> None:
+    def may_send(self, to: object) -> bool:
+        """Bytes need a mark that a hook sets last, so a hook that fails lets none by."""
+        if self.is_ended:
+            return False
+        to_caller = to is self.handler.client
+        if (self.route is not None and not self.is_reply_judged) if to_caller else to is not self.secured:
+            self.fail(UNJUDGED)
+            return False
         self._moved = time.monotonic()
-        self._has_written |= to_caller and self.has_reply and not self.is_ended
+        self._has_written |= to_caller and self.has_reply
+        return True
 
     def reply_written(self) -> None:
         self.stage, self.is_sending = Stage.WRITTEN, True

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from mitmproxy import connection as mitm_connection
-from mitmproxy import ctx, http
+from mitmproxy import http
 from mitmproxy.net.tls import starts_like_tls_record
 from mitmproxy.proxy import layer, layers, server_hooks
 from mitmproxy.proxy.layers.http import HTTPMode
@@ -18,7 +18,7 @@ from wake_gateway.core.ports import Peer
 from wake_gateway.core.routes import Site
 from wake_gateway.identity.tls import peer_chain
 from wake_gateway.protocols.http import Head, Reply, index, without
-from wake_gateway.proxy import framing, sockets
+from wake_gateway.proxy import framing, host, sockets
 from wake_gateway.proxy.direct.pool import CONNECT_SECONDS, Pool
 from wake_gateway.proxy.incoming import HEAD_SECONDS, MAX_CONNECTIONS
 from wake_gateway.proxy.stock.connection import Connection, Stage
@@ -51,7 +51,7 @@ class Hooks:
         earlier, client.error = client.error, "refused by Wake"
         if earlier or len(self._connections) >= MAX_CONNECTIONS:
             return
-        handler = ctx.master.addons.get("proxyserver").connections[client.id]
+        handler = host.handler_of(client)
         writer = cast(asyncio.StreamWriter, handler.transports[client].writer)
         is_proxy = isinstance(client.proxy_mode, RegularMode)
         if (tls := self._tls_for(is_proxy)) is not None:
@@ -153,6 +153,7 @@ class Hooks:
                 plain.abort()
             elif (tls := self._pool.context_for(route)) is not None:
                 await writer.start_tls(tls, server_hostname=route.site.host, ssl_handshake_timeout=CONNECT_SECONDS)
+            connection.secured = data.server
         except Exception as error:
             plain.abort()
             connection.upstream_failed(sockets.reason_for(error))
@@ -172,6 +173,7 @@ class Hooks:
         response.data.http_version = b"HTTP/1.1"
         response.headers = http.Headers(fields + [framing.CHUNKED] * connection.is_chunked + connection.closing_fields)
         response.stream = lambda chunk: _stream(exchange, chunk)
+        connection.is_reply_judged = True
 
     async def response(self, flow: http.HTTPFlow) -> None:
         connection, response = self._connections[flow.client_conn.id], flow.response
@@ -180,10 +182,13 @@ class Hooks:
             return
         connection.stage = Stage.IN_HOOK
         exchange.reply_data(response.raw_content or b"")
+        if exchange.end_is_costly:
+            await exchange.take_turn()
         reply = exchange.reply_end()
         await exchange.settle()
         connection.stage = Stage.WAITING
         flow.response = connection.response_for(connection.answer or reply or Reply(500, []))
+        connection.is_reply_judged = reply is not None
 
     def error(self, flow: http.HTTPFlow) -> None:
         if (connection := self._connections.get(flow.client_conn.id)) is None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 type Commands = layer.CommandGenerator[None]
 
-UNJUDGED = Problem(500, "Wake refused this call, because it was about to go upstream without a verdict.")
+UNJUDGED = Problem(500, "Wake refused this call, because it was about to go on without a verdict.")
 _BROKEN = Problem(502, "Wake ended this call, because mitmproxy can't read it or its reply.")
 _FRAMING = frozenset((b"content-length", b"transfer-encoding"))
 
@@ -84,8 +84,7 @@ class FencedLayer(http.HttpLayer):
     def _may_pass(self, command: commands.Command) -> bool:
         connection = self._connection
         if isinstance(command, commands.SendData):
-            connection.note_sent(to_caller=command.connection is self.context.client)
-            return not connection.is_ended
+            return connection.may_send(command.connection)
         if isinstance(command, commands.CloseConnection) and command.connection is self.context.client:
             if not connection.is_ended:
                 connection.close_when_sent()

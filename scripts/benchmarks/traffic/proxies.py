@@ -1,0 +1,164 @@
+"""Wake with everything on, and the proxies that it is compared with."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from scripts.benchmarks.traffic import load
+from tests.support.ports import free_port, is_listening, wait_for
+from tests.support.stack import BIN, ROOT, Stack, route
+
+SIZES = (1 << 10, 100 << 10, 4 << 20)
+EVENTS = 200
+NEVER = 'forbid(principal, action, resource == Wake::Tool::"wipe");'
+FASTMCP = """
+import asyncio, sys
+from fastmcp import Client
+from fastmcp.server import create_proxy
+
+async def main():
+    async with Client(sys.argv[1]) as client:
+        options = dict(stateless_http=True, json_response=True, log_level="error", show_banner=False)
+        await create_proxy(client).run_async(transport="http", host="127.0.0.1", port=int(sys.argv[2]), **options)
+
+asyncio.run(main())
+"""
+NGINX = """daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}
+http {{
+  access_log off; keepalive_requests 1000000;
+  client_body_temp_path {folder}; proxy_temp_path {folder};
+  fastcgi_temp_path {folder}; uwsgi_temp_path {folder}; scgi_temp_path {folder};
+  upstream u {{ server 127.0.0.1:{upstream}; keepalive 64; keepalive_requests 1000000; }}
+  server {{
+    listen 127.0.0.1:{port};
+    location / {{ proxy_pass http://u; proxy_http_version 1.1; proxy_set_header Connection ""; }}
+  }}
+}}"""
+
+
+class Proxy:
+    def __init__(self, pid, port):
+        self.process, self.port = psutil.Process(pid), port
+
+    def cpu_seconds(self):
+        return sum(self.process.cpu_times()[:2])
+
+    def settle(self, request, calls):
+        """Waits for work that outlasts the last reply."""
+
+    def cost(self, requests, count, connections=32, tls=None):
+        """CPU µs per call."""
+        before = self.cpu_seconds()
+        load.run(self.port, requests, count, connections, tls)
+        self.settle(requests[0], count)
+        return (self.cpu_seconds() - before) / count * 1e6
+
+
+class Wake(Proxy):
+    def __init__(self, stack, listener="listen"):
+        super().__init__(stack.gateway.pid, stack.ports[listener])
+        self.stack, self.token = stack, stack.token("support/researcher", subject="user-1", via=["support"])
+        stack.flush()
+        self.entries = self.log_size()
+
+    def log_size(self):
+        return int((self.stack.home / "log" / "checkpoint").read_text().splitlines()[1])
+
+    def cost(self, requests, count, connections=32, tls=None):
+        self.stack.flush()
+        self.entries = self.log_size()
+        return super().cost(requests, count, connections, tls)
+
+    def settle(self, request, calls):
+        """Signing and export are part of the cost, and every event must arrive."""
+        self.entries += calls * (2 if b"SendMessage" in request[:2000] else 1)
+        wait_for(lambda: self.log_size() >= self.entries, "every event in the log")
+        assert self.log_size() == self.entries
+
+
+def side_by_side(rounds, *measures):
+    """The median of each measure, taken in turns after one round to warm up."""
+    taken = [[measure() for measure in measures] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*taken[1:], strict=True)]
+
+
+@contextmanager
+def process(command, port, **options):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=ROOT, **options) as started:
+        try:
+            wait_for(lambda: is_listening(port) or started.poll() is not None, str(command[0]))
+            assert started.poll() is None, command
+            yield Proxy(started.pid, port)
+        finally:
+            started.kill()
+
+
+class Bench(ExitStack):
+    """Starts each part on demand, and stops them all at the end."""
+
+    def __enter__(self):
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="wake-bench-")))
+        self.upstream = port = free_port()
+        self.enter_context(process([sys.executable, "-m", "scripts.benchmarks.traffic.upstream", str(port)], port))
+        self.url = f"http://127.0.0.1:{port}"
+        return self
+
+    def wake(self, gateway="", adapter="direct", listener="listen", halts=1, rules=1, charters=1):
+        """A JWT with a chain, a halt on someone else, a flow rule, a charter, redaction, spool, signing and export."""
+        toml = f"[gateway]\n{gateway}\n[agents.support]\n"
+        toml += "".join(route(f"mcp{size}", "mcp", f"{self.url}/mcp/{size}") for size in SIZES)
+        toml += route("a2a", "a2a", f"{self.url}/a2a/1024") + route("model", "model", f"{self.url}/model/1024")
+        toml += route("events", "model", f"{self.url}/events/{EVENTS}") + route(
+            "endless", "model", f"{self.url}/endless/500"
+        )
+        for number in range(rules):
+            tools = '["*"]' if number == 0 else f'["tool-{number}*"]'
+            toml += f'[[flow.rules]]\nid = "r{number}"\ncallers = ["support"]\ntools = {tools}\n'
+            toml += f'forbid_origins = ["tool:page{number}"]\n'
+        stack = Stack(tempfile.mkdtemp(dir=self.folder), toml, adapter=adapter, quiet=True)
+        self.enter_context(stack)
+        for number in range(halts):
+            stack.control("halt", agents=[f"other-{number}"], force=True)
+        for number in range(charters):
+            agents = ["support" if number == 0 else f"other-{number}"]
+            terms = {
+                "id": f"c{number}",
+                "agents": agents,
+                "expires_in": "1h",
+                "never": NEVER,
+                "budget": [{"calls": 10**9}],
+            }
+            stack.control("put_charter", terms=terms)
+        return Wake(stack, listener)
+
+    def mitmdump(self, *options, mode=None):
+        port = free_port()
+        mode = f"{mode or f'reverse:{self.url}'}@127.0.0.1:{port}"
+        command = [BIN / "mitmdump", "-q", "--mode", mode, "--set", f"confdir={self.folder / 'mitmproxy'}", *options]
+        return self.enter_context(process(command, port))
+
+    def streaming_mitmdump(self):
+        """Bare mitmdump holds a stream back until it ends, unless an addon says otherwise."""
+        (script := self.folder / "stream.py").write_text("def responseheaders(flow): flow.response.stream = True")
+        return self.mitmdump("-s", script)
+
+    def fastmcp(self):
+        port, quiet = (
+            free_port(),
+            {"FASTMCP_CHECK_FOR_UPDATES": "off", "FASTMCP_TELEMETRY_MODE": "off", "FASTMCP_LOG_LEVEL": "ERROR"},
+        )
+        command = [ROOT / ".venv-bench/bin/python", "-c", FASTMCP, f"{self.url}/mcp/1024", str(port)]
+        return self.enter_context(process(command, port, env=quiet))
+
+    def nginx(self):
+        if (program := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")) is None:
+            return None
+        port, path = free_port(), self.folder / "nginx.conf"
+        path.write_text(NGINX.format(folder=self.folder, upstream=self.upstream, port=port))
+        return self.enter_context(process([program, "-e", "stderr", "-c", path], port))

@@ -1,0 +1,94 @@
+"""An upstream that costs next to nothing. A path is /<what>/<size of the reply>, and may go on."""
+
+import asyncio
+import re
+import sys
+from functools import cache
+
+import httptools
+
+from scripts.benchmarks.traffic import texts
+
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+EVENT_GAP_SECONDS = 0.002
+# What FastMCP asks before it passes a call on.
+HANDSHAKE = {
+    b"initialize": {
+        "protocolVersion": "2025-11-25",
+        "capabilities": {"tools": {}},
+        "serverInfo": {"name": "u", "version": "1"},
+    },
+    b"tools/list": {"tools": [{"name": "lookup", "inputSchema": {"type": "object"}}]},
+}
+find_id, find_method = re.compile(rb'"id": ?("[^"]*"|\d+)').search, re.compile(rb'"method": ?"([^"]*)"').search
+
+
+@cache
+def result_of(what, size):
+    return texts.encoded(texts.message_result(size) if what == b"a2a" else texts.tool_result(size))
+
+
+completion = cache(texts.completion)
+
+
+def chunk(data):
+    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
+
+
+class Server(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.parser, self.start = transport, httptools.HttpRequestParser(self), b""
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
+
+    def on_url(self, url):
+        _, self.what, size, *_ = url.split(b"/")
+        self.size = int(size)
+
+    def on_body(self, body):
+        self.start = self.start or body[:2000]
+
+    def on_message_complete(self):
+        start, self.start = self.start, b""
+        if self.what == b"model":
+            self.send(completion(self.size))
+        elif self.what in (b"events", b"endless"):
+            self.transport.write(STREAM)
+            self.stream(self.size)
+        elif not (found := find_id(start)):
+            status = b"202 Accepted" if start else b"405 Method Not Allowed"
+            self.transport.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\n\r\n" % status)
+        elif (method := find_method(start)[1]) in (b"tools/call", b"SendMessage"):
+            self.send(b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (found[1], result_of(self.what, self.size)))
+        else:
+            answer = (
+                {"result": HANDSHAKE[method]} if method in HANDSHAKE else {"error": {"code": -32601, "message": "no"}}
+            )
+            self.send(b'{"jsonrpc":"2.0","id":%b,%b' % (found[1], texts.encoded(answer)[1:]))
+
+    def send(self, body):
+        self.transport.write(HEAD % len(body) + body)
+
+    def stream(self, left):
+        """/events sends that many events, each alone. /endless sends one every so many milliseconds."""
+        if self.transport.is_closing():
+            return
+        if not left:
+            self.transport.write(b"0\r\n\r\n")
+            return
+        self.transport.write(EVENT)
+        gap, left = (left / 1000, left) if self.what == b"endless" else (EVENT_GAP_SECONDS, left - 1)
+        asyncio.get_running_loop().call_later(gap, self.stream, left)
+
+
+EVENT = chunk(texts.chat_chunk())
+
+
+async def main(port):
+    await (await asyncio.get_running_loop().create_server(Server, "127.0.0.1", port, backlog=4096)).serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(int(sys.argv[1])))

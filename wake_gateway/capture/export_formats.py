@@ -1,0 +1,52 @@
+"""OTLP's two encodings. JSON is the quicker for small events, and protobuf, which escapes nothing, for large ones."""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTracePartialSuccess,
+    ExportTraceServiceResponse,
+)
+
+from wake import otlp
+from wake.events import PAYLOAD, Event
+from wake_collector.intake import otlp_protobuf
+from wake_collector.intake.answer import Answer, PartialSuccess
+
+LARGE_EVENT_BYTES = 16 << 10
+
+
+class Format(msgspec.Struct, frozen=True):
+    """`read_answer` takes the body and whether the request was taken, and raises ValueError."""
+
+    content_type: str
+    encode_span: Callable[[Event], bytes]
+    encode_request: Callable[[Iterable[bytes]], bytes]
+    read_answer: Callable[[bytes, bool], Answer]
+
+
+def format_for(mean_event_bytes: float) -> Format:
+    return _PROTOBUF if mean_event_bytes > LARGE_EVENT_BYTES else _JSON
+
+
+def _protobuf_span(event: Event) -> bytes:
+    """A whole request of one span. Protobuf messages merge when their bytes are joined."""
+    as_bytes = event.attributes if event.payload is None else event.attributes | {PAYLOAD: event.payload}
+    return otlp_protobuf.write_request([msgspec.structs.replace(event, attributes=as_bytes, payload=None)])
+
+
+def _protobuf_answer(body: bytes, was_taken: bool) -> Answer:
+    try:
+        if not was_taken:
+            return Answer(message=ExportTracePartialSuccess.FromString(body).error_message)
+        refused = ExportTraceServiceResponse.FromString(body).partial_success
+    except DecodeError as error:
+        raise ValueError(str(error)) from None
+    return Answer(PartialSuccess(refused.rejected_spans, refused.error_message))
+
+
+_PROTOBUF = Format(otlp_protobuf.CONTENT_TYPE, _protobuf_span, b"".join, _protobuf_answer)
+_JSON = Format(
+    otlp.CONTENT_TYPE, otlp.encode_span, otlp.encode_request, lambda body, _: msgspec.json.decode(body, type=Answer)
+)
