@@ -74,6 +74,10 @@ def in_turns[T](items: Iterable[T]) -> Iterator[tuple[T, ...]]:
         yield some
 
 
+def _places(values: Collection[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
 class Ledger:
     def __init__(self, database: Database[Any]) -> None:
         self._database = database
@@ -119,6 +123,31 @@ class Ledger:
             return self._database.read(sql, space.value, time.time())
         return self._among(f"{sql} AND name", map(digest, names), space.value, time.time())
 
+    def lacks(
+        self,
+        space: Space,
+        names: Collection[str],
+        until: float,
+        *,
+        sources: Collection[str],
+        items: Collection[str],
+        instead: str,
+    ) -> bool:
+        """Whether any of `names` needs a mark to have `items`, and the live items of `sources`, at `until`.
+
+        One that has the item `instead` needs none. The database compares, so that no mark crosses the network.
+        """
+        held = "SELECT item FROM wake_marks WHERE space = ? AND name = ? AND until >= ?"
+        wanted = f"SELECT item FROM wake_marks WHERE space = ? AND until > ? AND name IN ({_places(sources)})"
+        wanted += " UNION ALL SELECT ?" * len(items)
+        wanting = (space.value, time.time(), *map(digest, sources), *map(digest, items))
+        parameters: list[object] = []
+        for name in names:
+            holding = (space.value, digest(name), until)
+            parameters += (*holding, digest(instead), *wanting, *holding)
+        tests = [f"NOT EXISTS ({held} AND item = ?) AND EXISTS ({wanted} EXCEPT {held})"] * len(names)
+        return bool(tests and self._database.read(f"SELECT 1 WHERE {' OR '.join(tests)}", *parameters))
+
     def erase(self, space: Space, name: str) -> None:
         self._database.write("DELETE FROM wake_marks WHERE space = ? AND name = ?", space.value, digest(name))
 
@@ -141,7 +170,7 @@ class Ledger:
         return [
             row
             for some in batched(values, NAMES_PER_READ)
-            for row in self._database.read(f"{sql} IN ({', '.join('?' * len(some))})", *parameters, *some)
+            for row in self._database.read(f"{sql} IN ({_places(some)})", *parameters, *some)
         ]
 
     def _write_each(self, sql: str, rows: Iterable[Any]) -> None:

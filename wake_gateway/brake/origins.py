@@ -61,7 +61,7 @@ class Origins:
         self._store = store
         self._holdings: OrderedDict[str, _Holding] = OrderedDict()
         self._size = 0
-        self._postponed: set[tuple[Sequence[str], Sequence[str]]] = set()
+        self._postponed: OrderedDict[tuple[Sequence[str], Sequence[str]], None] = OrderedDict()
         self._flushing = asyncio.Lock()
         self._behind: deque[tuple[Future[None], _Due, float]] = deque()
         self.configure(flow, window)
@@ -116,7 +116,9 @@ class Origins:
             return self.note(holders, (*added, *self._recall(senders)))
         if self._flow.rules:
             return self._store.soon(self._copy, senders, holders, added)
-        self._postponed.add((senders, holders))
+        # In the order of their last messages, so that an origin follows a chain of them to its end.
+        self._postponed[senders, holders] = None
+        self._postponed.move_to_end((senders, holders))
         return self.note(holders, added)
 
     async def flush(self) -> None:
@@ -130,11 +132,12 @@ class Origins:
                     await self._store.aside(self._write, due, until)
                 self._behind.popleft()
             for senders, holders in list(self._postponed):
-                self._postponed.discard((senders, holders))
+                del self._postponed[senders, holders]
                 try:
                     await self._store.aside(self._copy, senders, holders, ())
                 except BaseException:
-                    self._postponed.add((senders, holders))
+                    self._postponed[senders, holders] = None
+                    self._postponed.move_to_end((senders, holders), last=False)
                     raise
 
     def stored(self, holders: Iterable[str] | None = None) -> dict[str, dict[Origin, float]]:
@@ -204,7 +207,10 @@ class Origins:
             note.stored = until
 
     def _copy(self, senders: Sequence[str], holders: Sequence[str], added: Sequence[Origin]) -> None:
-        until = time.time() + self._window
+        until, items = time.time() + self._window, [_item(each) for each in added]
+        ledger = self._store.ledger
+        if not ledger.lacks(Space.ORIGINS, holders, until, sources=senders, items=items, instead=_item(TOO_MANY)):
+            return
         stored = self.stored({*senders, *holders})
         origins = _union(stored.get(sender, {}) for sender in senders).union(added)
         marks = []
@@ -212,7 +218,7 @@ class Origins:
             held = stored.get(holder, {})
             passed = origins if len(origins | held.keys()) <= MAX_ORIGINS else (origins & held.keys()) | {TOO_MANY}
             marks += [_mark(holder, each, until + self._window * SLACK) for each in passed if held.get(each, 0) < until]
-        self._store.ledger.mark(Space.ORIGINS, marks)
+        ledger.mark(Space.ORIGINS, marks)
 
 
 def _union(holdings: Iterable[Collection[Origin]]) -> set[Origin]:
@@ -223,5 +229,8 @@ def _union(holdings: Iterable[Collection[Origin]]) -> set[Origin]:
 
 
 def _mark(holder: str, origin: Origin, until: float) -> Mark:
-    value = json.dumps([holder, *origin])
-    return Mark(holder, value.encode(), until, item=value)
+    return Mark(holder, json.dumps([holder, *origin]).encode(), until, _item(origin))
+
+
+def _item(origin: Origin) -> str:
+    return json.dumps(origin)

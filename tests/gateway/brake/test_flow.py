@@ -81,6 +81,16 @@ async def test_origins_are_noted_before_any_rule_exists(start, tmp_path, url):
         assert await gateway.cause(tool("billing", "pay")) == REFUSED
 
 
+async def test_origins_follow_a_chain_of_messages_that_came_before_any_rule(start, tmp_path, url):
+    async with start() as gateway:
+        await gateway.read("hop0", "fetch")
+        for number in range(20):
+            await gateway.send(f"hop{number}", f"hop{number + 1}")
+        await gateway.brake.origins.flush()
+        gateway.brake.reload(configure(tmp_path, NO_PAY, url))
+        assert await gateway.cause(tool("hop20", "pay")) == REFUSED
+
+
 async def test_an_origin_ends_with_its_window(start):
     async with start('[flow]\nwindow = "200ms"\n' + NO_PAY) as gateway:
         await gateway.read("billing", "fetch")

@@ -77,6 +77,25 @@ async def test_an_origin_counts_on_the_next_call_through_another_replica(replica
     assert await second.cause(tool("reader", "pay")) == "policy:no-pay"
 
 
+@pytest.mark.parametrize("peers", [20, 300])
+async def test_a_message_that_brings_nothing_new_fetches_no_origins(replicas, monkeypatch, peers):
+    first, second, _ = replicas
+    asker = caller("asker", "planner", subject="alice")
+    for number in range(peers):
+        await first.read("service", f"doc{number}")
+    await first.brake.origins.flush()
+    for _ in range(2):
+        await first.send(asker, "service")
+        await first.hear(asker, "service")
+    with monkeypatch.context() as patched:
+        patched.setattr(second.brake.origins, "stored", None)
+        await second.send(asker, "service")
+        await second.hear(asker, "service")
+    await first.read("service", "fetch")
+    await second.hear(asker, "service")
+    assert await first.cause(tool("planner", "pay")) == "policy:no-pay"
+
+
 async def test_a_subject_that_called_one_replica_is_an_agent_on_all(replicas):
     first, second, _ = replicas
     await first.cause(tool("planner"))
