@@ -1,0 +1,76 @@
+"""What the log holds after a soak, and what Wake's own commands make of it."""
+
+import json
+import subprocess
+from collections import Counter
+
+from tests.support.stack import BIN
+from wake import events
+from wake_collector.log.note import NoteVerifier
+from wake_collector.log.reader import LogReader
+from wake_collector.log.storage import open_storage
+from wake_collector.record.entry import parse_entry
+
+COMMAND_SECONDS = 1800
+_KINDS = {"mcp": events.TOOL_CALL, "model": events.MODEL_CALL, "a2a": events.AGENT_MESSAGE}
+
+
+class Record:
+    """`keys` counts events by what they are about, so one that is logged again under a new id still shows."""
+
+    def __init__(self):
+        self.keys, self.gaps, self.certificates, self.interrupted = Counter(), Counter(), set(), 0
+
+    @classmethod
+    def read(cls, home):
+        record, verifier = cls(), NoteVerifier.parse((home / "public" / "log.vkey").read_text().strip())
+        reader = LogReader(open_storage(home / "log"), verifier)
+        checkpoint = reader.checkpoint()
+        for _, raw in reader.entries(checkpoint, 0, checkpoint.size):
+            record._add(parse_entry(raw))
+        return record
+
+    def _add(self, entry):
+        attributes, kind = entry.attributes, entry.attributes[events.KIND]
+        self.certificates.add(entry.certificate)
+        self.interrupted += events.CALL_INTERRUPTED in attributes
+        if kind == events.GAP:
+            self.gaps[attributes[events.GAP_REASON]] += attributes[events.GAP_EVENTS]
+            self.keys[attributes[events.EVENT_ID], kind, None] += 1
+        elif kind == events.BRAKE:
+            self.keys[attributes[events.BRAKE_ID], kind, attributes[events.BRAKE_ACTION]] += 1
+        else:
+            self.keys[int(entry.trace_id, 16) - 1, kind, attributes.get(events.A2A_DIRECTION)] += 1
+
+
+def call_keys(number, call):
+    """The events that a call is owed, going by what its caller and the upstream saw."""
+    kind = _KINDS[call.route.partition("/")[0]]
+    if call.arrivals:
+        yield number, kind, "message" if kind == events.AGENT_MESSAGE else None
+    if call.content_ns and kind == events.AGENT_MESSAGE:
+        yield number, kind, "reply"
+    if call.refused:
+        yield number, events.DENIED, None
+
+
+def verified(folder):
+    status, report = _wake(folder, "log", "verify")
+    counts = ", ".join(f"{report[name]:,} {name}" for name in ("valid", "invalid", "unverified", "tampered"))
+    return status == 0 and report["valid"] == report["size"], counts
+
+
+def audited(folder):
+    """The faults must show as gaps, and nothing else may show."""
+    _, report = _wake(folder, "audit")
+    findings = Counter(finding["check"] for finding in report["findings"])
+    others = [finding["message"] for finding in report["findings"] if finding["check"] != "gap"]
+    found = f"{len(report['halts']):,} halts checked in {report['events']:,} events; findings: {dict(findings)}"
+    return set(findings) == {"gap"}, "\n".join([found, *others[:10]])
+
+
+def _wake(folder, *arguments):
+    command = [BIN / "wake", *arguments, "--json", "--config", folder / "wake.toml"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=COMMAND_SECONDS)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
