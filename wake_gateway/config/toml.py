@@ -6,6 +6,7 @@ import re
 import tomllib
 import types
 import typing
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from wake_gateway.config.values import build
 MAX_FILE_BYTES = 8 << 20
 
 _VARIABLE = re.compile(r"\$\{([^}]*)\}")
+_PLACE = re.compile(r"at line (\d+), column (\d+)")
 _TOML_WORDS = {"object": "a table", "array": "a list", "str": "a quoted string", "int": "a whole number"} | {
     "bool": "true or false",
     "float": "a decimal number",
@@ -34,13 +36,14 @@ def read_table(path: Path) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}{_lookalike(text, str(error))}") from None
 
 
 def expand_variables(value: Any, source: str, key: str = "") -> Any:
@@ -77,6 +80,18 @@ def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path =
         except msgspec.ValidationError as error:
             raise ConfigError(f"{source}: {_explain(str(error), key, section)}") from None
     return converted
+
+
+def _lookalike(text: str, error: str) -> str:
+    """Names what a word processor or a web page left at the error's place, since it looks right in an editor."""
+    if (place := _PLACE.search(error)) is None:
+        return ""
+    line, column = text.split("\n")[int(place[1]) - 1].rstrip("\r"), int(place[2])
+    # A string that ends in a curly quote fails only at the end of its line.
+    found = line[column - 1 : column] or line.rstrip()[-1:]
+    if found.isascii():
+        return ""
+    return f". That line has U+{ord(found):04X} {unicodedata.name(found, '')}: retype it in plain ASCII"
 
 
 def _tables(value: Any, kind: Any, key: str) -> Iterator[tuple[str, Any, dict[str, Any]]]:
