@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.ports import wait_for
+from tests.support.ports import PATIENCE, wait_for
 from tests.support.stack import Stack, route
 from tests.support.upstream import Upstream, echo, tool_call
 from tests.support.wire import Wire, request
@@ -140,6 +140,40 @@ def test_bytes_after_a_reply_never_reach_the_next_caller(wire, call, upstream):
     upstream.script = lambda request: request.send(head % 2 + b"{}" + head % 6 + b"forged")
 
     assert [wire.send(call()).answer().body for _ in range(3)] == [b"{}"] * 3
+
+
+def test_interim_replies_and_trailers_are_left_out(wire, call, upstream):
+    def script(request):
+        request.send(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n")
+        request.begin(content_type="application/json")
+        request.chunk(b'{"result": {}}')
+        request.send(b"0\r\nx-checksum: 1\r\n\r\n")
+
+    upstream.script = script
+
+    assert [wire.send(call()).answer().body for _ in range(3)] == [b'{"result": {}}'] * 3
+
+
+@pytest.mark.parametrize(
+    "field", [b"transfer-encoding: chunked", b"transfer-encoding : chunked", b"x: a\rwake-halt: b", b"x: a\r\n b"]
+)
+def test_a_reply_with_doubtful_framing_is_not_passed_on(wire, call, upstream, field):
+    reply = b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\n%b\r\n\r\n1\r\na\r\n0\r\n\r\n" % field
+    upstream.script = lambda request: request.send(reply)
+
+    answer = wire.send(call()).answer()
+
+    assert (answer.status, b"not valid HTTP/1.1" in answer.body) == (502, True)
+
+
+def test_a_caller_that_leaves_with_calls_queued_is_let_go(stack, call, upstream):
+    upstream.script = lambda request: request.hold()
+    with Wire(stack.ports["listen"]) as wire:
+        wire.send(call() * 3)
+        wait_for(lambda: upstream.received)
+
+    wait_for(upstream.received[0].hung_up.is_set, patience=PATIENCE / 2)
+    assert len(upstream.received) == 1
 
 
 def test_a_gibibyte_stream_leaves_memory_flat(stack, call, upstream):

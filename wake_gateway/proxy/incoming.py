@@ -69,6 +69,11 @@ class RequestReader:
         self._is_last = False
         self._unplaced = 0
 
+    @property
+    def is_mid_request(self) -> bool:
+        """Whether the caller may still be sending, and so not yet reading."""
+        return self._current is not None
+
     def feed(self, data: bytes) -> bytes:
         """Returns the bytes that follow a CONNECT."""
         if self.is_finished:

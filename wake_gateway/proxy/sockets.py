@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import select
 import socket
 import struct
 import sys
@@ -21,12 +22,22 @@ def has_unsent(transport: asyncio.WriteTransport) -> bool:
     try:
         if transport.get_write_buffer_size():
             return True
+        # asyncio's TLS transport doesn't count what it has handed to the plain one beneath it.
+        if (tls := getattr(transport, "_ssl_protocol", None)) and tls._transport.get_write_buffer_size():
+            return True
         if sys.platform != "linux":
             return False
         return fcntl.ioctl(transport.get_extra_info("socket"), _SIOCOUTQNSD, _NONE) != _NONE
     except (OSError, ValueError, TypeError, AttributeError):
         # It is closed already, which each kind of transport shows in its own way.
         return False
+
+
+def has_hung_up(transport: asyncio.BaseTransport) -> bool:
+    """For a connection that isn't being read, whose end asyncio doesn't see."""
+    poll = select.poll()
+    poll.register(transport.get_extra_info("socket"), getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poll.poll(0))
 
 
 def drop(transport: asyncio.WriteTransport) -> None:

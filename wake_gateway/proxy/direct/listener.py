@@ -124,6 +124,8 @@ class Client(asyncio.Protocol):
         if self._closing_since is not None:
             if now - self._closing_since > LINGER_SECONDS:
                 self.transport.abort()
+        elif len(reader.queue) > 1 and (self.transport.is_closing() or sockets.has_hung_up(self.transport)):
+            self.drop()
         elif len(reader.queue) < 2 and reader.check_pace(now):
             self._advance()
             if self._relay is None and not reader.queue:
@@ -162,7 +164,8 @@ class Client(asyncio.Protocol):
         if self.transport.can_write_eof():
             with suppress(OSError):
                 self.transport.write_eof()
-        else:
+        # TLS can't close one way only, so there the caller hangs up, or `check_pace` does.
+        elif not self.reader.is_mid_request:
             self.transport.close()
 
     def _abandon(self) -> None:

@@ -38,7 +38,6 @@ class Connection:
         self.tunnel_fields: Fields = []
         self.exchange: Exchange | None = None
         self.route: Route | None = None
-        self.policy: object = None
         self.stage = Stage.WAITING
         self.answer: Reply | None = None
         self.secured: object = None
@@ -189,7 +188,9 @@ class Connection:
             with suppress(OSError):
                 self._transport.write_eof()
                 return
-        self._hang_up()
+        # TLS can't close one way only, so there the caller hangs up, or `check_pace` does.
+        if not (can_linger and self.layer is not None and self.layer.reader.is_mid_request):
+            self._hang_up()
 
     def _hang_up(self) -> None:
         if (io := self.handler.transports.get(self.handler.client)) and io.handler:

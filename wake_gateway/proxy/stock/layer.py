@@ -1,4 +1,4 @@
-"""mitmproxy's HTTP layer, fenced: it is given only well-framed requests, and reaches no upstream without a verdict."""
+"""mitmproxy's HTTP layer, fenced: it is given only well-framed messages, and reaches no upstream without a verdict."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
@@ -9,9 +9,10 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http
 from mitmproxy.proxy.layers.http._http1 import Http1Server
 
-from wake_gateway.protocols.http import MAX_BODY_BYTES, MAX_HEAD_BYTES, Problem, plain_error, without
+from wake_gateway.protocols.http import MAX_BODY_BYTES, Problem, plain_error, without
 from wake_gateway.proxy import framing
 from wake_gateway.proxy.incoming import Incoming, RequestReader
+from wake_gateway.proxy.stock.upstream import Upstream
 
 if TYPE_CHECKING:
     from wake_gateway.proxy.stock.connection import Connection
@@ -40,7 +41,7 @@ class FencedLayer(http.HttpLayer):
         self._has_body_gone = False
         self._after_connect = b""
         self._waiting_bytes = 0
-        self._reply_head_bytes = 0
+        self._upstream: Upstream | None = None
         connection.layer = self
 
     @property
@@ -76,9 +77,9 @@ class FencedLayer(http.HttpLayer):
             self._waiting_bytes = self._waiting_bytes + len(event.data) if len(self.reader.queue) > 1 else 0
             if self._waiting_bytes > MAX_BODY_BYTES:
                 self._connection.drop()
-        else:
-            yield from super()._handle_event(event)
-            self._limit_reply_head(len(event.data))
+        elif self._upstream is not None and event.connection is self._connection.secured:
+            data = self._upstream.rewritten(event.data)
+            yield from super()._handle_event(events.DataReceived(event.connection, data)) if data else ()
         yield from self._hand_over()
 
     def _may_pass(self, command: commands.Command) -> bool:
@@ -106,7 +107,7 @@ class FencedLayer(http.HttpLayer):
             return
         data = b""
         if self.incoming is None:
-            self.incoming, self._has_body_gone, self._reply_head_bytes = incoming, incoming.is_complete, 0
+            self.incoming, self._has_body_gone = incoming, incoming.is_complete
             data = self._first_bytes(incoming)
         elif incoming.is_complete and not self._has_body_gone:
             self._has_body_gone = True
@@ -136,29 +137,26 @@ class FencedLayer(http.HttpLayer):
             self._after_connect = b""
             yield from super()._handle_event(events.DataReceived(self.context.client, early))
 
-    def _limit_reply_head(self, size: int) -> None:
-        if not self._connection.has_reply:
-            self._reply_head_bytes += size
-            if self._reply_head_bytes > 2 * MAX_HEAD_BYTES:
-                self._connection.upstream_failed("its headers are too large")
-
     def get_connection(self, event: http.GetHttpConnection, *, reuse: bool = True) -> Commands:
-        route = self._connection.cleared_route()
-        if route is None:
+        route, exchange = self._connection.cleared_route(), self._connection.exchange
+        if route is None or exchange is None:
             self._connection.fail(UNJUDGED)
             return
         # The verdict's own address, whatever a later addon did to the flow. TLS is added once it is connected.
         event.address, event.tls, event.via = (route.address, route.site.port), False, None
-        policy = (route.site, route.address, id(route.settings))
-        if policy != self._connection.policy:
-            self._connection.policy, reuse = policy, False
-            for other in list(self.connections):
-                if isinstance(other, Server) and other.connected:
-                    yield commands.CloseConnection(other)
+        servers = [other for other in self.connections if isinstance(other, Server)]
+        upstream = self._upstream
+        if upstream is None or not upstream.can_carry(route) or not any(server.connected for server in servers):
+            upstream = self._upstream = Upstream(route, self._connection.upstream_failed)
+            reuse = False
+            for server in servers:
+                if server.connected:
+                    yield commands.CloseConnection(server)
         # mitmproxy never forgets a closed connection, and would give its error to the next request.
-        for other in list(self.connections):
-            if isinstance(other, Server) and other.timestamp_end:
-                del self.connections[other]
+        for server in servers:
+            if server.timestamp_end:
+                del self.connections[server]
+        upstream.expect(exchange.head.method, upstream)
         yield from super().get_connection(event, reuse=reuse)
 
 
