@@ -36,7 +36,7 @@ def rows(quick):
         config = configure(Path(folder), "[agents.support]\n[agents.billing]")
         identity, key = Identity(config), issuer_key(config.home)
         public = key.public_key()
-        tokens = [issue_token(config, f"support/worker#{n}", "alice", ["billing"]).text for n in range(size)]
+        tokens = [issue_token(config, f"support/worker#{n}", "user-1", ["billing"]).text for n in range(size)]
         leaves = [local_leaf(config, f"/agent/support/{n}") for n in range(size // 10)]
 
         def admitted(presented):

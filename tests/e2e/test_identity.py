@@ -84,7 +84,7 @@ def fleet(shared):
 
 
 def test_each_kind_of_credential_names_its_agent_and_stays_at_the_gateway(fleet):
-    stack, token = fleet.stack, fleet.idp.token("user-alice", "billing/payer#1", "billing", jti="t-1")
+    stack, token = fleet.stack, fleet.idp.token("user-1", "billing/payer#1", "billing", jti="t-1")
     assert went_through(call(stack, "the-upstreams-own", fleet.spire.ca.issue(SUPPORT), tool="x509"))
     assert went_through(call(stack, fleet.spire.signers[0].token(SUPPORT), tool="jwt-svid"))
     assert went_through(call(stack, "the-upstreams-own", tool="oidc", **{"x-api-key": token}))
@@ -93,7 +93,7 @@ def test_each_kind_of_credential_names_its_agent_and_stays_at_the_gateway(fleet)
     x509, jwt_svid, oidc = stack.events("tool_call", where=lambda event: event["gen_ai.tool.name"] != "lookup", count=3)
     assert [event.agent for event in (x509, jwt_svid, oidc)] == ["support", "support", "billing/payer#1"]
     assert "wake.token.bound" not in x509
-    assert (oidc["wake.token.subject"], oidc["wake.token.id"]) == ("user-alice", "t-1")
+    assert (oidc["wake.token.subject"], oidc["wake.token.id"]) == ("user-1", "t-1")
     assert list(oidc["wake.token.actors"]) == ["billing/payer#1", "billing"]
     assert (oidc.entry.signer, oidc.entry.valid) == (f"{DOMAIN}/wake/gateway", True)
     assert token not in stack.output()

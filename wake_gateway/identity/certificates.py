@@ -45,7 +45,7 @@ class Credential(msgspec.Struct, frozen=True, eq=False):
         """Whether or not it is in date."""
         leaf = self.chain[0]
         at = min(max(datetime.now(UTC), leaf.not_valid_before_utc), leaf.not_valid_after_utc)
-        return _path(self.chain, roots.get(trust_domain_of(self.spiffe_id), ()), at, _CLIENT_POLICY) is not None
+        return _path(self.chain, roots.get(trust_domain_of(self.spiffe_id), ()), at) is not None
 
 
 class Peer(msgspec.Struct, frozen=True):
@@ -89,7 +89,7 @@ def read_chain(chain: Sequence[bytes]) -> tuple[list[x509.Certificate], str | No
     return certificates, spiffe_id
 
 
-def verify_svid(chain: Sequence[bytes], roots: Roots, *, server: bool = False) -> Peer:
+def verify_svid(chain: Sequence[bytes], roots: Roots) -> Peer:
     """Who holds this chain, as of now."""
     certificates, spiffe_id = read_chain(chain)
     if spiffe_id is None:
@@ -97,21 +97,18 @@ def verify_svid(chain: Sequence[bytes], roots: Roots, *, server: bool = False) -
     trusted = roots.get(trust_domain_of(spiffe_id))
     if not trusted:
         raise Unidentified("certificate", f"the trust domain of {spiffe_id} is not trusted here")
-    path = _path(certificates, trusted, datetime.now(UTC), _SERVER_POLICY if server else _CLIENT_POLICY)
+    path = _path(certificates, trusted, datetime.now(UTC))
     if path is None:
         raise Unidentified("certificate", f"the SVID of {spiffe_id} is not valid under its trust bundle")
     return Peer(spiffe_id, _expiry(path))
 
 
 def _path(
-    chain: Sequence[x509.Certificate],
-    roots: Sequence[x509.Certificate],
-    at: datetime,
-    leaf_policy: verification.ExtensionPolicy,
+    chain: Sequence[x509.Certificate], roots: Sequence[x509.Certificate], at: datetime
 ) -> list[x509.Certificate] | None:
     try:
         builder = verification.PolicyBuilder().store(verification.Store(list(roots))).time(at)
-        builder = builder.extension_policies(ca_policy=_CA_POLICY, ee_policy=leaf_policy)
+        builder = builder.extension_policies(ca_policy=_CA_POLICY, ee_policy=_LEAF_POLICY)
         return builder.build_client_verifier().verify(chain[0], list(chain[1:])).chain
     except (verification.VerificationError, *UNREADABLE):
         return None
@@ -121,7 +118,7 @@ def _expiry(chain: Iterable[x509.Certificate]) -> float:
     return min(each.not_valid_after_utc for each in chain).timestamp()
 
 
-def _leaf_policy(purpose: x509.ObjectIdentifier) -> verification.ExtensionPolicy:
+def _leaf_policy() -> verification.ExtensionPolicy:
     def is_no_ca(_: object, __: object, constraints: x509.BasicConstraints | None) -> None:
         if constraints and constraints.ca:
             raise ValueError("a CA is not a workload")
@@ -131,8 +128,8 @@ def _leaf_policy(purpose: x509.ObjectIdentifier) -> verification.ExtensionPolicy
             raise ValueError("not the key usage of an SVID")
 
     def suits(_: object, __: object, purposes: x509.ExtendedKeyUsage | None) -> None:
-        if purposes is not None and purpose not in purposes:
-            raise ValueError("not meant for this side of TLS")
+        if purposes is not None and ExtendedKeyUsageOID.CLIENT_AUTH not in purposes:
+            raise ValueError("not meant for a client")
 
     return (
         verification.ExtensionPolicy.permit_all()
@@ -145,5 +142,4 @@ def _leaf_policy(purpose: x509.ObjectIdentifier) -> verification.ExtensionPolicy
 
 _EITHER = verification.Criticality.AGNOSTIC
 _CA_POLICY = verification.ExtensionPolicy.webpki_defaults_ca()
-_CLIENT_POLICY = _leaf_policy(ExtendedKeyUsageOID.CLIENT_AUTH)
-_SERVER_POLICY = _leaf_policy(ExtendedKeyUsageOID.SERVER_AUTH)
+_LEAF_POLICY = _leaf_policy()

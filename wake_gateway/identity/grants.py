@@ -46,7 +46,10 @@ class Grant:
 
     def cautions(self) -> Iterator[str]:
         directory = Directory(self._config)
-        if not (directory.is_open or any(directory.listed(directory.name(each, ISSUER)) for each in self._names)):
+        identities = (
+            [AGENT_PREFIX + self._agent] if self._svid and not self._config.identity.uses_spire else self._names
+        )
+        if not (directory.is_open or any(directory.listed(directory.name(each, ISSUER)) for each in identities)):
             yield f"[agents] doesn't list {self._agent}, so the gateway will refuse it as unknown-caller."
         if len(self._via) >= MAX_ACTORS or not all(map(identifier, self._names)):
             yield (

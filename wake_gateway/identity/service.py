@@ -9,7 +9,6 @@ from typing import Any
 
 from cryptography import x509
 
-from wake_collector.errors import WakeError
 from wake_collector.record.svid import Svid
 from wake_gateway.config.file import Config
 from wake_gateway.config.gateway import RouteSettings
@@ -89,33 +88,23 @@ class Identity:
         listed = spiffe_id == OWNER_ID or spiffe_id in keyring.config.identity.operators
         return spiffe_id if listed and spiffe_id not in keyring.ids_of("gateway") else None
 
-    def listener_pem(self, certificate: Path | None = None, key: Path | None = None) -> bytes:
-        """The key and chain to present now: the configured ones, else the SVID's. The same object until it changes."""
-        return self._certificate_files(certificate, key).pem() if certificate and key else self._keyring.own().pem
-
     def listener_context(self, certificate: Path | None = None, key: Path | None = None) -> ssl.SSLContext:
-        self.listener_pem(certificate, key)  # Bad files should stop start-up, not the first caller.
-        return contexts.listener(self._keyring, lambda: self.listener_pem(certificate, key), lambda: self._client_ca)
+        """Presents the configured certificate, else the SVID."""
+
+        def pem() -> bytes:
+            return self._certificate_files(certificate, key).pem() if certificate and key else self._keyring.own().pem
+
+        pem()  # Bad files should stop start-up, not the first caller.
+        return contexts.listener(self._keyring, pem, lambda: self._client_ca)
 
     def control_context(self) -> ssl.SSLContext:
         return contexts.control(self._keyring)
 
     def upstream_context(self, route: RouteSettings) -> ssl.SSLContext:
-        """Its handshake makes the whole check. `check_upstream` is for connections that were opened without it."""
+        """Its handshake makes the whole check."""
         if spiffe_id := route.spiffe_id:
             return contexts.by_spiffe_id(self._keyring, lambda: (spiffe_id,), lambda: self._upstream_roots(route))
         return contexts.by_host_name(self._authority(route.ca) if route.ca else None)
-
-    def check_upstream(self, route: RouteSettings, chain: Sequence[bytes]) -> None:
-        """Raises unless the chain proves the route's `spiffe_id`, where it has one."""
-        if route.spiffe_id is None:
-            return
-        try:
-            found = verify_svid(chain, self._upstream_roots(route), server=True).spiffe_id
-        except Unidentified as error:
-            raise WakeError(f"the upstream did not prove to be {route.spiffe_id}: {error}") from None
-        if found != route.spiffe_id:
-            raise WakeError(f"the upstream has {found}, not {route.spiffe_id}")
 
     def collector_context(self) -> ssl.SSLContext:
         """The same object until a reload, since HTTP clients keep their connections by it."""

@@ -27,9 +27,9 @@ def token(folder, *arguments):
 
 async def test_prints_the_token_alone_and_its_expiry_aside(tmp_path):
     identity = Identity(configure(tmp_path, "[agents.billing]"))
-    done = token(tmp_path, "helper", "--for", "alice", "--via", "lead", "--via", "support", "--ttl", "5m")
+    done = token(tmp_path, "helper", "--for", "user-1", "--via", "lead", "--via", "support", "--ttl", "5m")
     caller = await identity.identify(presenting(done.stdout.removesuffix("\n")))
-    assert (caller.subject, caller.actors) == ("alice", ("helper", "lead", "support"))
+    assert (caller.subject, caller.actors) == ("user-1", ("helper", "lead", "support"))
     assert "Expires 20" in done.stderr
     assert caller.token_id in done.stderr
     assert "refuse it as unknown-caller" in done.stderr
@@ -45,6 +45,12 @@ async def test_one_private_file_is_an_svid_its_key_and_its_root(tmp_path):
     client.load_cert_chain(path)
     chain = shake_hands(client, identity.listener_context())[0]
     assert (await identity.identify(Presented("POST", "", {}, chain))).name == "support/researcher"
+
+
+def test_an_svid_that_is_a_listed_identity_draws_no_warning(tmp_path):
+    configure(tmp_path, '[agents.support]\nidentities = ["spiffe://wake.local/agent/desk"]')
+    warned = ["unknown-caller" in token(tmp_path, name, "--svid", "--out", "a.pem").stderr for name in ("desk", "x")]
+    assert warned == [False, True]
 
 
 def test_a_shared_file_stays_shared(tmp_path):

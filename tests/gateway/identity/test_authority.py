@@ -30,9 +30,9 @@ def test_keys_are_private_and_never_overwritten(tmp_path):
 
 
 def test_each_via_nests_one_earlier_actor(tmp_path):
-    token = authority.issue_token(configure(tmp_path), "c", "alice", ["b", "a"])
+    token = authority.issue_token(configure(tmp_path), "c", "user-1", ["b", "a"])
     claims = jwt.decode(token.text, options={"verify_signature": False})
-    assert (claims["sub"], claims["jti"], claims["exp"]) == ("alice", token.id, token.expires)
+    assert (claims["sub"], claims["jti"], claims["exp"]) == ("user-1", token.id, token.expires)
     assert claims["act"] == {"sub": "c", "act": {"sub": "b", "act": {"sub": "a"}}}
 
 

@@ -33,18 +33,18 @@ async def identity(config):
 
 
 async def test_a_delegated_token_is_under_everyone_in_it(identity):
-    token = IDP.token("alice", "client-1/researcher#7", "billing", jti="t-1", exp=4_000_000_000)
+    token = IDP.token("user-1", "client-1/researcher#7", "billing", jti="t-1", exp=4_000_000_000)
     caller = await identity.identify(presenting(token))
     assert (caller.name, caller.identity) == ("support/researcher#7", "client-1/researcher#7")
     assert caller.under == {
         *("support", "support/researcher", "support/researcher#7"),
         *("client-1", "client-1/researcher", "client-1/researcher#7"),
-        *("billing", "alice"),
+        *("billing", "user-1"),
     }
-    assert (caller.actors, caller.subject) == (("support/researcher#7", "billing"), "alice")
-    assert (caller.perhaps_users, caller.unearned, caller.token_id, caller.cut) == ({"alice"}, set(), "t-1", False)
+    assert (caller.actors, caller.subject) == (("support/researcher#7", "billing"), "user-1")
+    assert (caller.perhaps_users, caller.unearned, caller.token_id, caller.cut) == ({"user-1"}, set(), "t-1", False)
     assert caller.attributes == {
-        "wake.token.subject": "alice",
+        "wake.token.subject": "user-1",
         "wake.token.actors": ["client-1/researcher#7", "billing"],
         "wake.token.id": "t-1",
         "wake.token.expires_unix": 4_000_000_000,
@@ -59,8 +59,8 @@ async def test_a_delegated_token_is_under_everyone_in_it(identity):
         (["billing/helper"], True, []),
         (["billing-2"], False, []),
         (["billing", "stranger"], True, []),
-        (["alice", "stranger", "client-1"], True, ["alice"]),
-        (["alice", "stranger"], False, ["alice"]),
+        (["user-1", "stranger", "client-1"], True, ["user-1"]),
+        (["user-1", "stranger"], False, ["user-1"]),
         (["stranger", "stranger/helper"], False, []),
     ],
 )
@@ -72,14 +72,14 @@ async def test_who_is_admitted_and_who_is_a_user(identity, names, admitted, user
 @pytest.mark.parametrize(
     ("names", "name", "kept", "cut"),
     [
-        (["alice", *"abcdefgh"], "a", 8, False),
-        (["alice", *"abcdefghi"], "a", 8, True),
-        (["alice", *"a" * 500], "a", 8, True),
-        (["alice", "a", "é" * 512, "b"], "a", 3, False),
-        (["alice", "a", "é" * 513, "b"], "a", 1, True),
-        (["alice", "a", "b\0"], "a", 1, True),
-        (["alice", "a", "b/" * 100], "a", 1, True),
-        (["alice", 7], "unknown", 0, True),
+        (["user-1", *"abcdefgh"], "a", 8, False),
+        (["user-1", *"abcdefghi"], "a", 8, True),
+        (["user-1", *"a" * 500], "a", 8, True),
+        (["user-1", "a", "é" * 512, "b"], "a", 3, False),
+        (["user-1", "a", "é" * 513, "b"], "a", 1, True),
+        (["user-1", "a", "b\0"], "a", 1, True),
+        (["user-1", "a", "b/" * 100], "a", 1, True),
+        (["user-1", 7], "unknown", 0, True),
         ([None, "a"], "a", 1, True),
         (["x" * 1025, "a"], "a", 1, True),
     ],
@@ -218,7 +218,7 @@ def identified_at_once(identity, presented):
 def test_ten_thousand_callers_are_remembered_and_none_suspends(tmp_path):
     config = configure(tmp_path)
     identity = Identity(config)
-    fleet = [presenting(issue_token(config, f"support/worker#{n}", "alice", ["billing"]).text) for n in range(10_000)]
+    fleet = [presenting(issue_token(config, f"support/worker#{n}", "user-1", ["billing"]).text) for n in range(10_000)]
     first = [identified_at_once(identity, presented) for presented in fleet]
     assert all(
         identified_at_once(identity, presented) is caller for presented, caller in zip(fleet, first, strict=True)

@@ -76,12 +76,9 @@ async def test_an_upstream_is_checked_by_spiffe_id_and_shown_the_svid_through_ro
             assert (
                 shake_hands(context, serving(crm.write(tmp_path / "a.pem"), pem_of(spire.ca.root)))[0][:1] == own.chain
             )
-            identity.check_upstream(route, crm.chain)
             for leaf in (spire.ca.issue("/agent"), retired.issue("/crm"), partner.issue(route.spiffe_id)):
                 with pytest.raises(ssl.SSLCertVerificationError):
                     shake_hands(context, serving(leaf.write(tmp_path / "a.pem")))
-                with pytest.raises(WakeError, match=route.spiffe_id):
-                    identity.check_upstream(route, leaf.chain)
 
 
 def test_an_upstream_is_checked_by_name_under_a_private_ca(tmp_path):
