@@ -286,6 +286,68 @@ def test_a_tasks_result_is_tied_to_its_call(stack, client, upstream, agent, crea
     assert (last.parents, last.origins, last["wake.call.ok"]) == ([first.id], ["tool:build"], True)
 
 
+@pytest.mark.parametrize(
+    "params",
+    ['{"taskId": "a", "taskId": "b"}', '{"taskId": "a", "TaskID": "b"}', '{"task_id": "b"}', '{"taskId": 7}', '["b"]'],
+)
+def test_a_poll_that_could_fetch_another_tasks_result_is_refused(client, upstream, params):
+    reply = client.post("/mcp/crm", content=f'{{"jsonrpc": "2.0", "id": 1, "method": "tasks/get", "params": {params}}}')
+
+    assert (reply.headers["wake-halt"], upstream.received) == ("unreadable-call", [])
+
+
+def test_a_subscription_passes_only_the_results_of_tasks_that_it_can_tie(stack, client, upstream, agent):
+    def notify(request):
+        request.begin()
+        for task_id in (agent, "unknown"):
+            params = {"taskId": task_id, "status": "completed", "result": {"content": [f"from {task_id}"]}}
+            request.event({"jsonrpc": "2.0", "method": "notifications/tasks", "params": params})
+        request.end()
+
+    def listen(*task_ids):
+        params = {"notifications": {"taskIds": task_ids}}
+        return client.post("/mcp/crm", json=tool_call() | {"method": "subscriptions/listen", "params": params})
+
+    upstream.script = lambda request: request.result({"resultType": "task", "taskId": agent})
+    client.post("/mcp/crm", json=tool_call("build"))
+    upstream.script = notify
+
+    tied, untied = sse_data(listen(agent))
+
+    assert tied["params"]["result"] == {"content": [f"from {agent}"]}
+    assert "can't tell which call" in untied["error"]["message"]
+    first, last = stack.events("tool_call", agent=agent, count=2)
+    assert (last.parents, last.origins, last["wake.call.ok"]) == ([first.id], ["tool:build"], True)
+    assert "at most 256 tasks" in listen(*map(str, range(257))).text
+
+
+def test_a_refusal_of_an_a2a_0_3_stream_is_a_stream(stack, client, agent):
+    stack.control("halt", agents=[agent])
+
+    reply = client.post("/a2a/billing", json=a2a_message(method="message/stream"))
+
+    assert reply.headers["content-type"] == "text/event-stream"
+    assert "halted" in next(sse_data(reply))["error"]["message"]
+
+
+def test_an_endpoint_that_is_no_url_ends_its_stream_with_the_reason(client, upstream):
+    upstream.script = lambda request: (request.begin(), request.event("http://[", "endpoint"), request.end())
+
+    assert "not a URL" in client.get("/mcp/crm").text
+
+
+def test_a_reply_that_was_streaming_when_the_gateway_died_is_recorded(stack, client, upstream, agent):
+    upstream.script = lambda request: (request.begin(), request.event({"result": {}}), request.hold())
+    with client.stream("POST", "/a2a/billing", json=a2a_message()) as stream:
+        events = sse_data(stream)
+        next(events)
+        stack.kill_gateway()
+    stack.start_gateway()
+
+    [reply] = stack.events("agent_message", agent=agent)
+    assert (reply["wake.call.interrupted"], reply.origins) == (True, ["agent:billing"])
+
+
 def test_a_later_round_is_free_only_once_and_only_for_the_same_call(stack, client, upstream, agent):
     def is_refused(arguments, **params):
         return "wake-halt" in client.post("/mcp/crm", json=tool_call("refund", arguments, **params)).headers

@@ -21,7 +21,7 @@ from wake_gateway.core.visit import Attempt, Visit
 from wake_gateway.protocols import a2a, jsonrpc, jsontext
 from wake_gateway.protocols.a2a import Operation
 from wake_gateway.protocols.a2a_results import BAD_STATES, read_progress
-from wake_gateway.protocols.http import JSON_TYPE, Ending, Fields, Problem, Reply, without
+from wake_gateway.protocols.http import JSON_TYPE, Ending, Fields, Problem, Reply, is_json_type, media_type, without
 from wake_gateway.protocols.sse import SseEvent
 
 _LINK_HEADERS = frozenset((TRACEPARENT.encode(), PARENTS_HEADER.encode()))
@@ -42,6 +42,8 @@ class A2aConversation(Conversation):
         self._beginning: Beginning | None = None
         self._message: Event | None = None
         self._reply: Event | None = None
+        self._is_held = True
+        self._is_reply_begun = False
         self._task_id: str | None = None
         self._state: str | None = None
         self._went_well: bool | None = None
@@ -87,12 +89,17 @@ class A2aConversation(Conversation):
         self.status = status
         if self.rewrites_reply:
             return fields
+        self._is_held = is_json_type(media_type(headers))
         return without(fields, _LINK_HEADERS) + _link_fields(self._reply_event())
 
     def on_content(self) -> None:
         super().on_content()
         if not self.rewrites_reply:
             self.visit.entered(f"agent:{self.visit.receiver}", self.visit.receiver)
+            if not (self._is_held or self._is_reply_begun):
+                # A held reply is recorded before it is sent. Any other must leave a trace if the gateway dies now.
+                self._is_reply_begun = True
+                self.visit.recorder.begin(self._reply_event(), self._reply_parts(NULL))
 
     def on_event(self, event: SseEvent) -> bytes:
         if event.data:
@@ -135,12 +142,11 @@ class A2aConversation(Conversation):
 
     def finish(self, failure: Problem | None, *, is_complete: bool) -> None:
         content = self._transcript.part() or self._unread
-        if self.rewrites_reply or (content is None and not is_complete and not (failure and self._message)):
+        has_reply = content is not None or is_complete or self._is_reply_begun or (failure and self._message)
+        if self.rewrites_reply or not has_reply:
             return
         visit, reply = self.visit, self._reply_event()
         attributes = reply.attributes
-        if self.status:
-            attributes[events.ORIGINS] = [f"agent:{visit.receiver}"]
         if self._task_id is not None:
             attributes[events.A2A_TASK_ID] = label(self._task_id)
         if self._state is not None:
@@ -150,9 +156,10 @@ class A2aConversation(Conversation):
         elif is_complete and self._went_well is not None:
             attributes[events.CALL_OK] = self._went_well
         said = content or (failure_part(failure) if failure else NULL)
-        visit.recorder.finish(
-            reply, {"from": value_part(visit.receiver), "to": value_part(visit.caller.name), "content": said}
-        )
+        visit.recorder.finish(reply, self._reply_parts(said))
+
+    def _reply_parts(self, content: Part) -> dict[str, Part]:
+        return {"from": value_part(self.visit.receiver), "to": value_part(self.visit.caller.name), "content": content}
 
     def _take(self, text: bytes) -> None:
         said: bytes | Raw = text
@@ -189,7 +196,9 @@ class A2aConversation(Conversation):
         if self._reply is None:
             beginning = self._beginning.link if self._beginning else self.visit.link()
             link = link_to(self._message) if self._message else beginning
-            attributes = {events.A2A_DIRECTION: "reply"}
+            attributes: dict[str, Any] = {events.A2A_DIRECTION: "reply"}
+            if self.status:
+                attributes[events.ORIGINS] = [f"agent:{self.visit.receiver}"]
             self._reply = self.visit.recorder.draft(events.AGENT_MESSAGE, "a2a reply", link, attributes)
         return self._reply
 

@@ -1,28 +1,19 @@
 """An exchange on an MCP route: a POST of messages, or a stream that the caller listens on."""
 
-import secrets
-from hashlib import sha256
-from urllib.parse import urljoin, urlsplit
-
-import msgspec
-
-from wake import events
 from wake_gateway.brake.verdict import Call, Denial
-from wake_gateway.capture.events import label
 from wake_gateway.capture.payloads import Part, body_part, json_part, marked_cut
 from wake_gateway.core import requests
 from wake_gateway.core.conversation import Conversation, failure_part
-from wake_gateway.core.mcp_calls import UNTIED, McpCall, describe
+from wake_gateway.core.mcp_calls import UNTIED, McpCall, follow_tasks
+from wake_gateway.core.mcp_endpoints import ENDPOINT, Endpoint, join_endpoint, open_endpoint
+from wake_gateway.core.mcp_offers import record_listing, record_question
 from wake_gateway.core.mcp_sessions import Sessions
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.core.visit import Attempt, Visit
 from wake_gateway.protocols import jsonrpc, jsontext, mcp, sse
-from wake_gateway.protocols.http import Ending, Problem, Refused, Reply, Unreadable
+from wake_gateway.protocols.http import Ending, Problem, Reply
 from wake_gateway.protocols.jsonrpc import Received, Sent
 from wake_gateway.protocols.sse import SseEvent
-
-# On HTTP+SSE the upstream names its own endpoint for POSTs, at any path. The client is given this one instead.
-ENDPOINT = "/.wake/sse/"
 
 
 class McpConversation(Conversation):
@@ -34,12 +25,11 @@ class McpConversation(Conversation):
         self._is_batch = False
         self._error_code: int | None = None
         self._calls: list[McpCall] = []
-        self._listings: dict[McpCall, Part] = {}
         self._tasks: dict[str, McpCall] = {}
         self._last_event_id: bytes | None = None
         self._unread: Part | None = None
-        # The two halves of HTTP+SSE: the stream knows the upstream's endpoint, and each POST knows its stream.
-        self._endpoint: str | None = None
+        # The two halves of HTTP+SSE: the stream has an endpoint, and each POST to that has the stream.
+        self._endpoint: Endpoint | None = None
         self._stream: McpConversation | None = None
 
     @property
@@ -57,7 +47,8 @@ class McpConversation(Conversation):
             requests.require_utf8_label(visit.head)
             self._sent, self._is_batch = mcp.read_messages(body)
         if visit.rest.startswith(ENDPOINT):
-            self._join_stream(visit.rest.removeprefix(ENDPOINT))
+            endpoint = join_endpoint(visit, self._sessions.endpoints)
+            self._stream, self._session = endpoint.stream, endpoint.token
         for sent in self._sent:
             try:
                 ask = mcp.read_ask(sent, visit.head)
@@ -68,17 +59,15 @@ class McpConversation(Conversation):
             if ask.is_later_round or call.task_id is not None:
                 await call.recall(ask)
             elif ask.task_ids:
-                await self._recall_tasks(ask)
-            if sent.method == mcp.TOOLS_LIST:
-                self._listings[call] = json_part(sent.params)
-            if self._session is not None and _awaits_answer(sent):
+                self._tasks |= await follow_tasks(visit, ask.task_ids, self._session)
+            if self._session is not None and sent.awaits_answer:
                 self._sessions.require_new_id(call)
         return [call.call for call in self._calls] or [visit.call()]
 
     def begin(self, body: bytes) -> Outgoing:
         self._sent = [call.sent for call in self._calls]
         for call in self._calls:
-            if self._session is not None and _awaits_answer(call.sent):
+            if self._session is not None and call.sent.awaits_answer:
                 # Admission may have waited, and let a twin in.
                 self._sessions.require_new_id(call)
                 self._sessions.add(call)
@@ -110,7 +99,10 @@ class McpConversation(Conversation):
         if not event.data:
             return event.raw
         if event.name == b"endpoint" and not self._sent:
-            return self._offer_endpoint(event.data.decode(errors="replace").strip())
+            endpoint = self._endpoint = open_endpoint(self, event.data, self._endpoint)
+            self._session = endpoint.token
+            self._sessions.endpoints[endpoint.token] = endpoint
+            return endpoint.announcement()
         messages = jsonrpc.read_received(event.data)
         if not self._sent and messages is None and not any(call.is_open for call in self._calls):
             # It may be any call's result, so it can't be let in under any one origin.
@@ -136,15 +128,14 @@ class McpConversation(Conversation):
         return attempts or unread or super().attempts()
 
     def ending(self, problem: Problem) -> Ending:
-        # Until it has been answered in full, or if it is held, a reply has told the caller nothing.
         is_read = len(self._calls) >= len(self._sent)
-        awaited = [call.sent for call in self._calls if call.is_open] if is_read else self._sent
-        ending = mcp.ending_for(list(filter(_awaits_answer, awaited)), self._is_batch, problem, self._error_code)
-        whole = mcp.ending_for(list(filter(_awaits_answer, self._sent)), self._is_batch, problem, self._error_code)
-        if self._stream is not None and ending.frame and any(map(_awaits_answer, awaited)):
-            self._stream.visit.wire.inject(ending.frame)
+        unanswered = [call.sent for call in self._calls if call.is_open] if is_read else self._sent
+        frame = mcp.ending_for(unanswered, self._is_batch, problem, self._error_code).frame
+        if self._stream is not None and frame and any(sent.awaits_answer for sent in unanswered):
+            self._stream.visit.wire.inject(frame)
             return Ending(Reply(202, []))
-        return Ending(whole.reply, ending.frame)
+        # A whole reply replaces one that was held, of which the caller has seen nothing, so it answers every request.
+        return Ending(mcp.ending_for(self._sent, self._is_batch, problem, self._error_code).reply, frame)
 
     def cancel(self, denial: Denial) -> None:
         for call in self._calls:
@@ -153,14 +144,14 @@ class McpConversation(Conversation):
 
     def finish(self, failure: Problem | None, *, is_complete: bool) -> None:
         sessions = self._sessions
-        if self._endpoint is not None and self._session is not None:
-            del sessions.streams[self._session]
+        if self._endpoint is not None:
+            del sessions.endpoints[self._endpoint.token]
         can_resume = self._last_event_id is not None and self._session is not None and self._endpoint is None
         is_accepted = self._stream is not None and failure is None and self.status < 300
         for call in self._calls:
             if not is_accepted:
                 call.carrier = None
-            is_awaited = call.is_open and call.refusal is None and _awaits_answer(call.sent)
+            is_awaited = call.is_open and call.refusal is None and call.sent.awaits_answer
             if is_awaited and (is_accepted or (can_resume and failure is None)):
                 call.last_event_id = self._last_event_id
                 sessions.park(call)
@@ -176,7 +167,7 @@ class McpConversation(Conversation):
     def _record_unanswered(self, call: McpCall, failure: Problem | None, is_complete: bool) -> None:
         if failure is not None:
             call.give_up(self._unread or failure_part(failure), is_ok=None if self.status else False)
-        elif not is_complete or not _awaits_answer(call.sent):
+        elif not is_complete or not call.sent.awaits_answer:
             call.give_up(self._unread)
         else:
             call.give_up(self._unread, is_ok=None if self._unread and self.status < 300 else False)
@@ -189,35 +180,44 @@ class McpConversation(Conversation):
         problems = [self._take_message(message, text) for message in messages]
         if not any(problems):
             return None
-        is_batch = jsontext.opener(text) == b"["
-        originals = jsontext.items(text, "the reply") if is_batch else [None]
-        passed = [
-            mcp.answer_for(self._sent_with(message.id), problem) if problem else original
-            for message, problem, original in zip(messages, problems, originals, strict=True)
+        answers = [
+            mcp.answer_for(self._sent_with(message.id), problem) if problem else None
+            for message, problem in zip(messages, problems, strict=True)
         ]
-        return msgspec.json.encode(passed if is_batch else passed[0]).replace(b"\n", b" ").replace(b"\r", b" ")
+        return mcp.with_answers(text, answers)
 
     def _take_message(self, message: Received, text: bytes) -> Problem | None:
-        is_answer = bool(message.result or message.error)
-        if not is_answer:
-            if message.method is None:
-                self._unread = body_part(text)
-            elif message.id is not None:
-                self._take_question(message)
-            elif self._tasks and str(message.method).startswith("notifications/tasks"):
-                task = self._tasks.get(jsontext.text_at(jsontext.value_of(message.params), "taskId") or "")
-                return task.answer(Received(result=message.params), self.visit) if task else None
-            return None
+        if message.result or message.error:
+            return self._take_answer(message)
+        if message.method is None:
+            self._unread = body_part(text)
+        elif message.id is None:
+            return self._take_notification(message)
+        elif message.method != "ping":
+            # Its id may be that of the caller's own call, and it is no answer to that.
+            record_question(self.visit, self._session, message, self._calls)
+        return None
+
+    def _take_answer(self, message: Received) -> Problem | None:
         if (call := self._call_with(message.id)) is None:
             return None if message.failed or self.status >= 300 else UNTIED
-        if call in self._listings or (call.method == mcp.TOOLS_LIST and call.carrier is self):
-            self._take_listing(call, message)
+        if call.method == mcp.TOOLS_LIST and not message.failed:
+            record_listing(call, message, self._sessions)
         problem = call.answer(message, self.visit)
         if call.carrier is self:
             self._sessions.release(call)
             if self._endpoint is not None:
                 self._sessions.forget(call)
         return problem
+
+    def _take_notification(self, message: Received) -> Problem | None:
+        """One about a task may hold its result."""
+        if not str(message.method).startswith("notifications/tasks"):
+            return None
+        params = jsontext.object_at(jsontext.value_of(message.params))
+        if task := self._tasks.get(jsontext.text_at(params, "taskId") or ""):
+            return task.answer(Received(result=message.params), self.visit)
+        return UNTIED if params.get("result") or params.get("inputRequests") else None
 
     def _call_with(self, request_id: object) -> McpCall | None:
         if len(self._sent) == 1 and not self._is_batch:
@@ -230,63 +230,3 @@ class McpConversation(Conversation):
     def _sent_with(self, request_id: object) -> Sent:
         call = self._call_with(request_id)
         return call.sent if call else Sent(request_id if isinstance(request_id, str | int | float) else None, "", None)
-
-    def _take_question(self, message: Received) -> None:
-        """A server's own request. Its id may be that of the caller's call, and it is no answer to that."""
-        method, visit = str(message.method), self.visit
-        if method == "ping":
-            return
-        asking = [call for call in self._calls if call.is_open and call.origin]
-        origins = list(dict.fromkeys(call.origin for call in asking if call.origin)) or [f"tool:{label(method)}"]
-        for origin in origins:
-            visit.entered(origin)
-        attributes = describe(visit, method, self._session) | {events.ORIGINS: origins[:16]}
-        link = asking[0].attempt().link if len(asking) == 1 else visit.link()
-        event = visit.recorder.draft(events.MCP_MESSAGE, label(method), link, attributes)
-        visit.recorder.finish(event, {"output": json_part(message.params)})
-
-    def _take_listing(self, call: McpCall, message: Received) -> None:
-        if message.failed:
-            return
-        visit, params = call.visit, self._listings.get(call) or json_part(None)
-        listed = jsontext.object_at(jsontext.value_of(message.result)).get("tools")
-        digest = sha256(bytes(message.result) if listed is None else msgspec.json.encode(listed)).digest()
-        page = str(jsontext.object_at(jsontext.value_of(params.json)).get("cursor"))[:256].encode()
-        if self._sessions.is_new_listing(visit.route.name, visit.caller.name, page, digest):
-            attributes = describe(visit, call.method, self._session)
-            event = visit.recorder.draft(events.TOOL_LISTING, mcp.TOOLS_LIST, call.link, attributes)
-            visit.recorder.finish(event, {"input": params, "output": json_part(message.result)})
-
-    async def _recall_tasks(self, listen: mcp.Ask) -> None:
-        for task_id in listen.task_ids:
-            ask = mcp.Ask(Sent(None, "tasks/get", None), task_ids=(task_id,))
-            self._tasks[task_id] = McpCall(self.visit, ask, self._session)
-            await self._tasks[task_id].recall(ask)
-
-    def _offer_endpoint(self, given: str) -> bytes:
-        visit = self.visit
-        endpoint = urlsplit(urljoin(visit.target, given))
-        target = f"{endpoint.path}?{endpoint.query}" if endpoint.query else endpoint.path
-        if not requests.is_plain_target(target):
-            raise Refused(502, "Wake ended this stream: the upstream named an endpoint that is not a URL.")
-        if self._endpoint is None:
-            self._session = secrets.token_hex(16)
-        self._endpoint = target
-        self._sessions.streams[self._session or ""] = self
-        ours = urlsplit(visit.public).path.rstrip("/") + f"{ENDPOINT}{self._session}"
-        return sse.frame((f"{ours}?{endpoint.query}" if endpoint.query else ours).encode(), b"endpoint")
-
-    def _join_stream(self, token: str) -> None:
-        stream = self._sessions.streams.get(token)
-        if stream is None or stream._endpoint is None or stream.visit.route.name != self.visit.route.name:
-            if (denial := self.visit.brake.stopped(self.visit.caller, None)) is not None:
-                raise Refused(403, denial.message, denial.causes[0])
-            raise Refused(404, "Wake has no such HTTP+SSE session: its stream has closed, or is on another gateway.")
-        if self.visit.head.method != "POST":
-            raise Unreadable("an HTTP+SSE endpoint takes only POST", 405)
-        self._stream, self._session = stream, token
-        self.visit.target, self.visit.rest = stream._endpoint, stream.visit.rest
-
-
-def _awaits_answer(sent: Sent) -> bool:
-    return sent.id is not None and sent.method is not None

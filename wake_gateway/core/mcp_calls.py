@@ -76,6 +76,11 @@ class McpCall:
     def receiver(self) -> None:
         return None
 
+    @property
+    def params(self) -> msgspec.Raw | None:
+        """Until the call is settled."""
+        return self._ask.sent.params if self._ask else None
+
     async def recall(self, ask: mcp.Ask) -> None:
         """Ties a poll to its task, and a later round to the result that asked for it."""
         brake = self.visit.brake
@@ -147,10 +152,13 @@ class McpCall:
             return
         attempt = self.attempt()
         self.cancel(denial)
-        if self.carrier is not None and self.refusal is not None:
-            self.carrier.visit.wire.inject(mcp.frame_for(mcp.answer_for(self.sent, self.refusal)))
-        self.give_up()
-        self.visit.record_denial(attempt, denial, is_cut=True)
+        try:
+            # Recorded first, so that the caller never learns of a cut that a crash could keep from the log.
+            self.give_up()
+            self.visit.record_denial(attempt, denial, is_cut=True)
+        finally:
+            if self.carrier is not None and self.refusal is not None:
+                self.carrier.visit.wire.inject(mcp.frame_for(mcp.answer_for(self.sent, self.refusal)))
 
     def cancel(self, denial: Denial) -> None:
         """Without a session, closing the connection is the cancellation."""
@@ -188,7 +196,7 @@ class McpCall:
             if is_ok and self.earlier.caller == self.caller.name:
                 call = Call(self.caller, self.call.route, self.call.path, self.earlier.tool)
                 reader.wait_for(reader.brake.went_well(call, completed_task=self.task_id))
-            self._input = json_part(self._ask.sent.params) if self._ask else NULL
+            self._input = json_part(self.params)
             self._record(json_part(message.error if message.failed else message.result), is_ok, reader)
         self.settle()
         return None
@@ -230,6 +238,16 @@ class McpCall:
         if tool_use_id is not None:
             attributes[events.TOOL_CALL_ID] = label(tool_use_id)
         return visit.recorder.draft(events.TOOL_CALL, f"execute_tool {name}", self.link, attributes)
+
+
+async def follow_tasks(visit: Visit, task_ids: tuple[str, ...], session: str | None) -> dict[str, McpCall]:
+    """For a subscription. Each notification about a task is then taken as the answer to a poll of it."""
+    polls = {}
+    for task_id in task_ids:
+        ask = mcp.Ask(Sent(None, "tasks/get", None), task_ids=(task_id,))
+        polls[task_id] = McpCall(visit, ask, session)
+        await polls[task_id].recall(ask)
+    return polls
 
 
 def describe(visit: Visit, method: str, session: str | None) -> dict[str, Any]:

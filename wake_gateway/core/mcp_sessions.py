@@ -2,14 +2,11 @@
 
 import time
 from collections import OrderedDict
-from typing import TYPE_CHECKING
 
 from wake_gateway.core.mcp_calls import McpCall
+from wake_gateway.core.mcp_endpoints import Endpoint
 from wake_gateway.protocols.http import Unreadable
 from wake_gateway.protocols.jsonrpc import id_key
-
-if TYPE_CHECKING:
-    from wake_gateway.core.mcp import McpConversation
 
 RESUME_SECONDS = 300
 """How long a call waits for its stream to be resumed before it is recorded without its answer."""
@@ -21,8 +18,8 @@ type Key = tuple[str, str | None, str]
 
 class Sessions:
     def __init__(self) -> None:
-        self.streams: dict[str, McpConversation] = {}
-        """Open HTTP+SSE streams, by the token in the endpoint that their clients were given."""
+        self.endpoints: dict[str, Endpoint] = {}
+        """Those of open HTTP+SSE streams, by token."""
         self._calls: OrderedDict[Key, McpCall] = OrderedDict()
         self._parked: dict[McpCall, float] = {}
         self._resumable: dict[tuple[str, str | None, bytes | None], list[McpCall]] = {}

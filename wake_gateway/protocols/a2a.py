@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from wake_gateway.protocols import jsonrpc, jsontext, sse
-from wake_gateway.protocols.http import Ending, Problem, Refused, Unreadable, json_reply
+from wake_gateway.protocols.http import Ending, Problem, Refused, Reply, Unreadable, json_reply
 
 
 class Operation(Enum):
@@ -40,6 +40,7 @@ _OPERATIONS = {
 METHODS = {method.casefold(): method for method in _OPERATIONS}
 CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 
+_OLD_STREAMS = ("message/stream", "tasks/resubscribe")
 # Version 0.3's protobuf calls the message `request`.
 _CARRIERS = frozenset(("message", "request"))
 _PARAMS = _CARRIERS | {"configuration", "id"}
@@ -109,7 +110,11 @@ def ending_for(request: Request | None, problem: Problem) -> Ending:
         error = {"error": {"code": status, "status": name, "message": problem.message, "details": details}}
         error |= {"type": "UnsupportedOperationError", "message": problem.message}
     reply = json_reply(status, error)
-    return Ending(reply, sse.frame(reply.body, b"error"))
+    frame = sse.frame(reply.body, b"error")
+    if status == 200 and request is not None and request.method in _OLD_STREAMS:
+        # Version 0.3's client reads nothing of a reply to these that is not a stream.
+        reply = Reply(status, [(b"content-type", b"text/event-stream")], frame)
+    return Ending(reply, frame)
 
 
 def cancellation(request: Request, target: str, task_id: str) -> tuple[str, bytes]:

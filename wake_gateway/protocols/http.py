@@ -106,6 +106,14 @@ def without(fields: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> F
     return [field for field in fields if field[0].lower() not in names]
 
 
+def media_type(headers: dict[bytes, bytes]) -> bytes:
+    return headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+
+
+def is_json_type(media: bytes) -> bool:
+    return media.endswith((b"/json", b"+json"))
+
+
 def json_reply(status: int, value: object) -> Reply:
     return Reply(status, [JSON_TYPE], msgspec.json.encode(value))
 

@@ -28,6 +28,10 @@ class Sent(msgspec.Struct, frozen=True):
     params: Raw | None
     answer: Raw | None = None
 
+    @property
+    def awaits_answer(self) -> bool:
+        return self.id is not None and self.method is not None
+
 
 class Received(msgspec.Struct, frozen=True):
     """An upstream's message. A member that is missing is empty, and so false."""

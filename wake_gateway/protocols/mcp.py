@@ -16,6 +16,7 @@ TOOLS_LIST = "tools/list"
 LISTEN = "subscriptions/listen"
 SESSION_HEADER = b"mcp-session-id"
 HEADER_MISMATCH = -32020
+MAX_TASKS_FOLLOWED = 256
 
 # The member of `params` that names what each call reaches.
 _SUBJECTS = {TOOLS_CALL: "name", "resources/read": "uri", "prompts/get": "name"}
@@ -93,11 +94,24 @@ def read_ask(sent: Sent, head: Head) -> Ask:
         is_later = "inputResponses" in params or "requestState" in params
         state = jsontext.value_of(params.get("requestState"))
         return Ask(sent, tool, jsontext.value_of(params.get("_meta")), params.get("arguments"), is_later, state)
+    if method in _TASK_METHODS:
+        return _read_task_ask(sent, head)
     values = jsontext.object_at(jsontext.value_of(sent.params))
-    listened = jsontext.object_at(values, "notifications").get("taskIds") if method == LISTEN else None
-    named = [values.get("taskId")] if method in _TASK_METHODS else listened if isinstance(listened, list) else []
-    task_ids = tuple(each for each in named[: jsonrpc.MAX_BATCH] if isinstance(each, str))
+    named = jsontext.object_at(values, "notifications").get("taskIds") if method == LISTEN else None
+    task_ids = tuple(each for each in named if isinstance(each, str)) if isinstance(named, list) else ()
+    if len(task_ids) > MAX_TASKS_FOLLOWED:
+        raise Unreadable(f"a subscription may follow at most {MAX_TASKS_FOLLOWED} tasks")
     return Ask(sent, meta=values.get("_meta"), task_ids=task_ids)
+
+
+def _read_task_ask(sent: Sent, head: Head) -> Ask:
+    """The task decides the origin of the result, so it is read as strictly as a tool's name."""
+    params = jsontext.members(sent.params or b"{}", f"the params of {sent.method}", frozenset())
+    if any(key != "taskId" and key.replace("_", "").casefold() == "taskid" for key in params):
+        raise Unreadable("its params are ambiguous, since some servers would take another key for 'taskId'")
+    task_id = jsonrpc.name_in(params, "taskId")
+    _require_header(head, b"mcp-name", task_id)
+    return Ask(sent, meta=jsontext.value_of(params.get("_meta")), task_ids=(task_id,))
 
 
 def read_outcome(result: Raw) -> Outcome | None:
@@ -116,8 +130,16 @@ def frame_for(answer: dict[str, Any]) -> bytes:
     return sse.frame(msgspec.json.encode(answer), b"message")
 
 
+def with_answers(text: bytes, answers: list[dict[str, Any] | None]) -> bytes:
+    """An upstream's message or batch on one line, with each answer that isn't None in its message's place."""
+    if jsontext.opener(text) != b"[":
+        return msgspec.json.encode(answers[0])
+    passed = [answer or item for answer, item in zip(answers, jsontext.items(text, "the reply"), strict=True)]
+    return msgspec.json.encode(passed).replace(b"\n", b" ").replace(b"\r", b" ")
+
+
 def ending_for(unanswered: list[Sent], is_batch: bool, problem: Problem, code: int | None = None) -> Ending:
-    answers = [answer_for(sent, problem, code) for sent in unanswered]
+    answers = [answer_for(sent, problem, code) for sent in unanswered if sent.awaits_answer]
     if not answers:
         # Nobody awaits an answer, and a stream's reader would take an error without an id for a broken message.
         params = {"level": "error", "logger": "wake", "data": problem.message}
