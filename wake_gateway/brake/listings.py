@@ -41,10 +41,10 @@ class Listings:
     async def agents(self, operator: str, agent: str | None = None) -> list[Sighting]:
         """The latest callers, then agents that only SDKs report, then listed ones never seen."""
         board, brake = await self._board(), self._brake
-        await brake.roster.save()
+        callers = await brake.roster.sightings()
 
         def look() -> list[Sighting]:
-            found = brake.roster.sightings()
+            found = list(callers)
             called = {name for each in found for name in names_under(each.agent)}
             polling = {name for process in brake.processes.present() for name in process.agents} - called
             found += [Sighting(name, via="sdk") for name in sorted(polling)]

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 
 from wake.coverage import names_under
-from wake_gateway.brake.database import StateError
+from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.flow import EVERY, MAX_ORIGINS, TOO_MANY, FlowRules, Origin
 from wake_gateway.brake.ledger import Mark, Space
 from wake_gateway.brake.store import Store
@@ -64,6 +64,7 @@ class Origins:
         self._postponed: OrderedDict[tuple[Sequence[str], Sequence[str]], None] = OrderedDict()
         self._flushing = asyncio.Lock()
         self._behind: deque[tuple[Future[None], _Due, float]] = deque()
+        self._unwritten: dict[_Note, tuple[str, Origin, _Note]] = {}
         self.configure(flow, window)
 
     def configure(self, flow: FlowRules, window: float) -> None:
@@ -103,11 +104,16 @@ class Origins:
             return None
         self._shrink()
         until += self._window * SLACK
-        written = self._store.soon(self._write, due, until)
-        if written is None or any(self._flow.offended_by(origin) for _, origin, _ in due):
-            return written
-        # Content that no rule minds needn't wait for the network. `flush` sees that its note arrives.
-        self._behind.append((written, due, until))
+        if any(self._flow.offended_by(origin) for _, origin, _ in due):
+            return self._store.soon(self._write, due, until)
+        # Content that no rule minds waits for neither the network nor a full disk. `flush` sees that its note arrives.
+        try:
+            if written := self._store.soon(self._write, due, until):
+                self._behind.append((written, due, until))
+        except StateUnavailable:
+            if len(self._unwritten) >= CACHED_NOTES:
+                raise
+            self._unwritten.update((each[2], each) for each in due)
         return None
 
     def pass_on(self, senders: Sequence[str], holders: Sequence[str], *added: Origin) -> Future[None] | None:
@@ -131,6 +137,10 @@ class Origins:
                 except StateError:
                     await self._store.aside(self._write, due, until)
                 self._behind.popleft()
+            if due := list(self._unwritten.values()):
+                until = max(note.until for _, _, note in due) + self._window * SLACK
+                await self._store.aside(self._write, due, until)
+                self._unwritten = {note: each for note, each in self._unwritten.items() if note.stored < note.until}
             for senders, holders in list(self._postponed):
                 del self._postponed[senders, holders]
                 try:

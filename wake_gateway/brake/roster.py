@@ -1,20 +1,25 @@
 """Who has called: for `wake agents`, for catching a misspelt name, and for telling agents from users."""
 
+import asyncio
 import json
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 
 import msgspec
 
 from wake.coverage import names_under
+from wake_gateway.brake.database import StateError
 from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space, in_turns
 from wake_gateway.brake.origins import holder_of, origin_of
 from wake_gateway.brake.reports import Sighting
 from wake_gateway.brake.store import Store
 from wake_gateway.config.file import Config
 from wake_gateway.identity.caller import Caller
+from wake_gateway.identity.local import AGENT_PREFIX
 
 CACHED_CALLERS = 32768
 MAX_UNSAVED = 50_000
@@ -42,6 +47,7 @@ class Roster:
         self._agents: OrderedDict[str, None] = OrderedDict()
         self._newcomers: set[str] = set()
         self._unsaved: dict[Caller, float] = {}
+        self._saving = asyncio.Lock()
         self.parties = lru_cache(CACHED_CALLERS)(self._parties)
         self.configure(config)
 
@@ -72,6 +78,12 @@ class Roster:
         holder = holder_of(name)
         return holder in self.listed or holder in self._agents
 
+    def aliases(self, agent: str) -> list[str]:
+        """The identities that hold origins beside `agent`, an outermost name, and stand for no other."""
+        local = {each: each.removeprefix(AGENT_PREFIX) for each in self._agents if each.startswith(AGENT_PREFIX)}
+        named = (local | self.by_identity).items()
+        return [identity for identity, name in named if holder_of(name) == agent and holder_of(identity) == identity]
+
     def names(self) -> list[str]:
         return [*self.listed, *self._agents]
 
@@ -87,10 +99,17 @@ class Roster:
         marks = sorted(self._store.ledger.marks(space, names), key=lambda mark: mark[1])
         return [value.decode(errors="surrogatepass") for value, _ in marks]
 
-    def sightings(self) -> list[Sighting]:
-        """Blocks. The latest first."""
-        marks = sorted(self._store.ledger.marks(Space.CALLERS), key=lambda mark: -mark[1])
-        return [_sighting(value, until - REMEMBERED_SECONDS) for value, until in marks]
+    async def sightings(self) -> list[Sighting]:
+        """The latest first, with those that a full disk keeps from the store."""
+        with suppress(StateError):
+            await self.save()
+        return await self._store.aside(self._sightings, self._unsaved.copy())
+
+    def _sightings(self, unsaved: dict[Caller, float]) -> list[Sighting]:
+        seen = [(until - REMEMBERED_SECONDS, key.decode()) for key, until in self._store.ledger.marks(Space.CALLERS)]
+        seen += [(last, _key(caller)) for caller, last in unsaved.items()]
+        latest = {key: last for last, key in sorted(seen)}
+        return [_sighting(key, latest[key]) for key in sorted(latest, key=latest.__getitem__, reverse=True)]
 
     async def save_newcomers(self) -> None:
         newcomers, self._newcomers = self._newcomers, set()
@@ -98,10 +117,15 @@ class Roster:
             await self._store.aside(self._introduce, newcomers)
 
     async def save(self) -> None:
-        """A failed save is not repeated: whoever calls again is saved then."""
-        unsaved, self._unsaved = self._unsaved, {}
-        if unsaved:
-            await self._store.aside(self._save, unsaved)
+        """On return, every earlier caller is in the store, whichever save took it there."""
+        async with self._saving:
+            unsaved, self._unsaved = self._unsaved, {}
+            try:
+                if unsaved:
+                    await self._store.aside(self._save, unsaved)
+            except StateError:
+                self._unsaved = dict(islice((unsaved | self._unsaved).items(), MAX_UNSAVED))
+                raise
 
     def _parties(self, caller: Caller) -> Parties:
         agents = {holder_of(name) for name in caller.under - caller.perhaps_users}
@@ -131,7 +155,7 @@ class Roster:
         callers, names, agents, renewed = {}, {}, {}, []
         for caller, seen in sorted(sightings, key=lambda each: each[1]):
             until = seen + REMEMBERED_SECONDS
-            callers[json.dumps([caller.name, caller.identity, caller.subject, caller.actors, caller.cut])] = until
+            callers[_key(caller)] = until
             if (parties := self.parties(caller)).saved < seen - NAMES_SAVED_SECONDS:
                 names.update(dict.fromkeys(caller.under, until))
                 agents.update(dict.fromkeys(parties.agents, until))
@@ -146,6 +170,10 @@ def _named(name: str, until: float) -> Mark:
     return Mark(name, name.encode(errors="surrogatepass"), until)
 
 
-def _sighting(value: bytes, last_seen: float) -> Sighting:
-    name, identity, subject, actors, cut = json.loads(value)
+def _key(caller: Caller) -> str:
+    return json.dumps([caller.name, caller.identity, caller.subject, caller.actors, caller.cut])
+
+
+def _sighting(key: str, last_seen: float) -> Sighting:
+    name, identity, subject, actors, cut = json.loads(key)
     return Sighting(name, identity, subject, tuple(actors), cut, last_seen)

@@ -32,6 +32,7 @@ LINK_SECONDS = 7 * 86400
 MAX_ORIGIN_LENGTH = MAX_NAME_LENGTH + 1
 """No pattern is long enough to notice the rest."""
 HURRIED_SECONDS, TIDY_SECONDS, ROSTER_SECONDS, SWEEP_SECONDS = 0.02, 1, 10, 300
+QUIET_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class Brake:
         self._record = record
         self._open = self.replica.exchanges.open
         self._tasks: list[asyncio.Task[None]] = []
+        self._quiet_until: dict[str, float] = {}
 
     async def start(self) -> None:
         """On return, all that is stored is in force. A state that can't be read refuses calls, and stops no start."""
@@ -62,6 +64,8 @@ class Brake:
         await self.replica.catch_up()
         with suppress(StateError):
             await self.journal.recover()
+            if self.replica.error is None:
+                await self._tidy()
         self._tasks = [
             asyncio.create_task(work)
             for work in (
@@ -147,8 +151,7 @@ class Brake:
                         return verdict
             return await self._within_charters(calls, plans, now) or verdict
         except StateError as error:
-            metrics.STORE_ERRORS.inc()
-            logger.warning("Wake refused a call: %s", error)
+            self._complain("Wake refused a call", error)
             return Verdict(refusal(error))
 
     def _may_offend(self, caller: Caller, rules: int) -> bool:
@@ -173,27 +176,42 @@ class Brake:
 
     def entered(self, caller: Caller, route: str, origin: str, sender: str | None = None) -> Future[None] | None:
         self._require_trust()
-        if sender is None:
-            return self.origins.note(self.roster.holders(caller), ((route, origin[:MAX_ORIGIN_LENGTH]),))
-        return self.origins.pass_on((holder_of(sender),), self.roster.holders(caller), (route, origin))
+        try:
+            if sender is None:
+                return self.origins.note(self.roster.holders(caller), ((route, origin[:MAX_ORIGIN_LENGTH]),))
+            return self.origins.pass_on((holder_of(sender),), self.roster.holders(caller), (route, origin))
+        except StateError as error:
+            raise self._for_agents(error) from None
 
     def sent(self, caller: Caller, route: str, receiver: str) -> Future[None] | None:
         self._require_trust()
         parties = self.roster.parties(caller)
         added = ((route, parties.origin), CUT_CHAIN) if caller.cut else ((route, parties.origin),)
-        return self.origins.pass_on(parties.everyone, (holder_of(receiver),), *added)
+        try:
+            return self.origins.pass_on(parties.everyone, (holder_of(receiver),), *added)
+        except StateError as error:
+            raise self._for_agents(error) from None
 
     def went_well(self, call: Call, *, completed_task: str | None = None) -> Future[None] | None:
         charters = self.replica.board.plan(call).charters
-        return self._tally.advance(call, charters, completed_task) if charters else None
+        try:
+            return self._tally.advance(call, charters, completed_task) if charters else None
+        except StateError as error:
+            raise self._for_agents(error) from None
 
     async def claim_proof(self, key: str, until: float) -> bool:
         """Raises StateError when it can't tell."""
         self._require_trust()
-        return await self.store.ask(self.store.ledger.claim, Space.PROOFS, key, until)
+        try:
+            return await self.store.ask(self.store.ledger.claim, Space.PROOFS, key, until)
+        except StateError as error:
+            raise self._for_agents(error) from None
 
     def remember(self, key: str, value: bytes) -> Future[None] | None:
-        return self.store.soon(self.store.ledger.mark, Space.LINKS, [Mark(key, value, time() + LINK_SECONDS)])
+        try:
+            return self.store.soon(self.store.ledger.mark, Space.LINKS, [Mark(key, value, time() + LINK_SECONDS)])
+        except StateError as error:
+            raise self._for_agents(error) from None
 
     async def recall(self, key: str) -> bytes | None:
         """A link is never worth failing a call for, so a store that fails has forgotten."""
@@ -204,7 +222,19 @@ class Brake:
 
     def _require_trust(self) -> None:
         if monotonic() >= self.replica.trusted_until:
-            raise StateUnavailable(self.replica.distrust().message)
+            raise StateUnavailable(f"it can't check its brake ({self.replica.distrust().causes[0]})")
+
+    def _for_agents(self, error: StateError) -> StateError:
+        """The caller will read it, and is not to learn where the state is kept."""
+        self._complain("Wake stopped a call", error)
+        return StateUnavailable("the brake's state can't be written")
+
+    def _complain(self, what: str, error: StateError) -> None:
+        """An outage fails every call, and its warnings must not bury the rest."""
+        metrics.STORE_ERRORS.inc()
+        if monotonic() >= self._quiet_until.get(what, 0):
+            self._quiet_until[what] = monotonic() + QUIET_SECONDS
+            logger.warning("%s: %s", what, error)
 
     def _prepare(self, afresh: bool) -> Callable[[Head], None]:
         agents = self.roster.stored(Space.AGENTS if afresh else Space.NEWCOMERS) if afresh or self.store.shared else []
@@ -240,8 +270,7 @@ class Brake:
                 try:
                     await chore()
                 except StateError as error:
-                    metrics.STORE_ERRORS.inc()
-                    logger.warning("Wake could not keep up the brake's state: %s", error)
+                    self._complain("Wake could not keep up the brake's state", error)
                 except Exception:
                     logger.exception("Wake could not keep up the brake's state")
             await asyncio.sleep(pause)
