@@ -64,6 +64,9 @@ class _File(Database[sqlite3.Connection]):
             raise StateError(f"can't read the brake's state in {self.path}: {error.strerror}") from None
         return found.st_ino, found.st_size, found.st_ctime_ns
 
+    def generation(self) -> int:
+        return int(self.read("PRAGMA user_version")[0][0])
+
     def verify(self) -> bool:
         """Reads the whole file afresh if it has changed, and says whether it had."""
         signature = self.signature()
@@ -92,6 +95,8 @@ class SqliteStore(Store):
         self._journal = folder / "ledger.db-wal"
         self._checking = threading.Lock()
         self._is_checkpointing = False
+        self._sealing = threading.Lock()
+        self._is_sealed = False
         self._claim: int | None = None
         super().__init__(self._order_file, self._ledger_file)
 
@@ -112,11 +117,13 @@ class SqliteStore(Store):
         return True
 
     def set_aside(self) -> str | None:
-        self.disconnect()
-        if not os.path.lexists(self._folder):
-            return None
         kept = self._folder.with_name(f"state-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(2)}")
-        self._folder.rename(kept)
+        with self._sealing:
+            self.disconnect()
+            self._is_sealed = False
+            if not os.path.lexists(self._folder):
+                return None
+            self._folder.rename(kept)
         return str(kept)
 
     def check(self) -> None:
@@ -126,6 +133,11 @@ class SqliteStore(Store):
                 if self._order_file.verify() | (not self._is_checkpointing and self._ledger_file.verify()):
                     if self._ledger_file.read("SELECT epoch FROM wake_ledger") != [(self.head().epoch,)]:
                         raise StateError(f"the two files in {self.place} belong to different states")
+                    if self._order_file.generation() > self._ledger_file.generation():
+                        raise StateError(
+                            f"the brake's state in {self.place} is damaged: it has lost counts and origins, "
+                            f"as when {self._journal.name} is removed"
+                        )
                     if self._ledger_file.read("PRAGMA journal_mode") != [("wal",)]:
                         self._ledger_file.read("PRAGMA journal_mode = WAL")
                         self._ledger_file.read("SELECT epoch FROM wake_ledger")
@@ -136,27 +148,41 @@ class SqliteStore(Store):
                 raise
 
     def tidy(self) -> None:
+        if self._sync_journal() > CHECKPOINT_BYTES:
+            self._checkpoint()
+        if not self._is_sealed:
+            self._seal()
+
+    def _sync_journal(self) -> int:
+        """Gives its size."""
         try:
             with self._journal.open("rb") as journal:
                 os.fsync(journal.fileno())
-                size = os.fstat(journal.fileno()).st_size
+                return os.fstat(journal.fileno()).st_size
         except OSError as error:
             raise StateUnavailable(f"can't sync {self._journal}: {error.strerror}") from None
-        if size > CHECKPOINT_BYTES:
-            self._checkpoint()
+
+    def _seal(self) -> None:
+        """Puts a number in the journal and then in the orders' file. SQLite itself never misses a lost journal."""
+        with self._sealing:
+            numbering = f"PRAGMA user_version = {self._ledger_file.generation() + 1}"
+            self._ledger_file.write(numbering)
+            self._sync_journal()
+            self._order_file.write(numbering)
+            self._is_sealed = True
 
     def _checkpoint(self) -> None:
         file = self._ledger_file
         with self._checking:
             if self._is_checkpointing or file.checked != file.signature():
                 return
-            self._is_checkpointing = True
+            self._is_checkpointing, self._is_sealed = True, False
         try:
             # The bulk moves while calls go on. They wait only for the last few pages, and the journal's restart.
             file.read("PRAGMA wal_checkpoint(PASSIVE)")
             with file.writing:
                 file.read("PRAGMA wal_checkpoint(PASSIVE)")
-                file.write("PRAGMA user_version = 0")
+                file.write(f"PRAGMA user_version = {file.generation()}")
             # Damage that a call came upon meanwhile must still be looked into.
             file.checked = file.checked and file.signature()
         finally:

@@ -102,6 +102,34 @@ async def test_an_older_copy_put_back_under_a_running_gateway_is_refused(tmp_pat
         await eventually(lambda: "back in time" in "".join(gateway.brake.problems()))
 
 
+@pytest.mark.parametrize("calls", [1, 200])
+async def test_a_journal_removed_after_a_kill_refills_no_budget(tmp_path, monkeypatch, calls):
+    monkeypatch.setattr(sqlite, "CHECKPOINT_BYTES", 100_000)
+    async with Gateway(configure(tmp_path / "live")) as gateway:
+        await gateway.charter(BUDGET + "000")
+        for _ in range(calls):
+            await gateway.cause(tool("billing"))
+        await gateway.brake.journal.settle()
+        for task in gateway.brake._tasks:
+            task.cancel()
+        gateway.brake.store.tidy()
+        await gateway.cause(tool("billing"))
+        for name in ("killed", "pruned", "inspected"):
+            shutil.copytree(tmp_path / "live", tmp_path / name, ignore=shutil.ignore_patterns("*-shm"))
+    (tmp_path / "pruned/.wake/state/ledger.db-wal").unlink()
+    async with Gateway(configure(tmp_path / "pruned"), create=False) as gateway:
+        assert await gateway.cause(tool("billing")) == "unreadable-state"
+        assert "ledger.db-wal" in gateway.brake.problems()[0]
+
+    # Any other SQLite client folds the journal in and removes it, which loses nothing.
+    with closing(sqlite3.connect(tmp_path / "inspected/.wake/state/ledger.db")) as database:
+        database.execute("SELECT * FROM wake_counts")
+    assert not (tmp_path / "inspected/.wake/state/ledger.db-wal").exists()
+    for name in ("killed", "inspected"):
+        async with Gateway(configure(tmp_path / name)) as gateway:
+            assert (await gateway.listings.charters(OPERATOR))[0].used == [calls + 1]
+
+
 async def test_a_newer_format_is_refused(tmp_path):
     gateway = Gateway(configure(tmp_path))
     with closing(sqlite3.connect(tmp_path / ".wake/state/orders.db", autocommit=True)) as database:
@@ -155,6 +183,25 @@ async def test_a_budget_that_cannot_be_written_refuses_the_call(start, monkeypat
         await gateway.charter(BUDGET)
         monkeypatch.setattr(gateway.brake.store.ledger, "spend", full)
         assert [await gateway.cause(tool(name)) for name in ("billing", "support")] == ["unreadable-state", None]
+
+
+async def test_a_full_disk_stops_only_content_that_a_rule_minds(tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise StateUnavailable(f"the disk of {tmp_path} is full")
+
+    async with Gateway(configure(tmp_path, NO_PAY)) as gateway:
+        monkeypatch.setattr(gateway.brake.store.ledger, "mark", full)
+        await gateway.cause(tool("billing"))
+        await gateway.read("billing", "lookup")
+        for _ in range(3):
+            with pytest.raises(StateError, match=r"^the brake's state can't be written$"):
+                await gateway.read("billing", "fetch")
+        assert 1 <= caplog.text.count(f"Wake stopped a call: the disk of {tmp_path} is full") < 3
+        assert [each.agent for each in await gateway.listings.agents(OPERATOR)] == ["billing"]
+        monkeypatch.undo()
+        await gateway.restart()
+        assert [each.origin for each in await gateway.listings.origins(OPERATOR)] == ["tool:lookup"]
+        assert [each.agent for each in await gateway.listings.agents(OPERATOR)] == ["billing"]
 
 
 async def test_a_change_whose_gateway_died_before_logging_it_is_logged_later(start, monkeypatch):
