@@ -146,8 +146,9 @@ class Desk:
         origins = sorted({name for _, name in held})
         event = brake_event("clear-origins", operator, {"agent": agent, "origins": origins, "reason": _reason(reason)})
         scope = f"{len(origins)} origin{'s' * (len(origins) != 1)}"
-        await self._store.ask(self._store.ledger.erase, Space.ORIGINS, agent)
-        self._brake.origins.forget(agent)
+        for holder in (*self._brake.roster.aliases(agent), agent):
+            await self._store.ask(self._store.ledger.erase, Space.ORIGINS, holder)
+            self._brake.origins.forget(holder)
         return await self._apply(event, Outcome(id=agent, scope=scope), clears=True)
 
     async def reset(self, operator: str, reason: str = "", force: bool = False) -> Outcome:

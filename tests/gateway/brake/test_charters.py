@@ -20,7 +20,7 @@ def never(scope):
 async def test_never_forbids_a_tool_to_everyone_under_the_agent(start):
     async with start() as gateway:
         await gateway.charter(never('@id("no-wipe") forbid(principal, action, resource == Wake::Tool::"wipe");'))
-        for who in ("billing", "billing/x#1", caller("x", "billing", subject="alice"), caller("x", cut=True)):
+        for who in ("billing", "billing/x#1", caller("x", "billing", subject="user-1"), caller("x", cut=True)):
             denial = await gateway.denial(tool(who, "wipe"))
             assert denial.causes == ("charter:run",)
             assert denial.details == {"charter": "run", "why": "never", "detail": "forbidden by no-wipe"}
@@ -33,10 +33,10 @@ async def test_the_principal_is_in_each_agent_that_the_call_is_under(start):
         await gateway.charter(
             never('forbid(principal in Wake::Agent::"web", action, resource in Wake::Agent::"bank");')
         )
-        assert await gateway.why(message(caller("billing", "web/x", subject="alice"), "bank/eu")) == "never"
+        assert await gateway.why(message(caller("billing", "web/x", subject="user-1"), "bank/eu")) == "never"
         assert await gateway.why(message(caller("billing", cut=True), "bank")) == "never"
         assert await gateway.why(message("billing", "bank")) is None
-        assert await gateway.why(message(caller("billing", "billing/x", subject="alice"), "billing/x")) is None
+        assert await gateway.why(message(caller("billing", "billing/x", subject="user-1"), "billing/x")) is None
 
 
 async def test_a_policy_that_errors_or_cannot_be_read_refuses(start):

@@ -110,10 +110,10 @@ async def test_charters(site, tmp_path):
 async def test_quarantine_agents_and_origins(site):
     quarantine = await site.json("quarantine", "--lock", "support", "--origin", "tool:*", "--unlabeled")
     assert f"{quarantine['id']}  lock support, origin tool:*, unlabeled" in await site.wake("halts")
-    worker = caller("worker", "lead", "support", subject="alice")
+    worker = caller("worker", "lead", "support", subject="user-1")
     await site.gateway.cause(tool(worker))
     await site.gateway.read(worker, "fetch")
-    assert (await site.wake("agents")).splitlines()[1].split()[:5] == ["worker", "alice", "support", ">", "lead"]
+    assert (await site.wake("agents")).splitlines()[1].split()[:5] == ["worker", "user-1", "support", ">", "lead"]
     assert "Cleared 1 origin of lead" in await site.wake("origins", "clear", "lead")
     assert [each["agent"] for each in await site.json("origins")] == ["support", "worker"]
 

@@ -5,6 +5,7 @@ from wake_collector.errors import WakeError
 from wake_gateway.brake import origins
 from wake_gateway.brake.flow import MAX_ORIGINS
 from wake_gateway.config.toml import ConfigError
+from wake_gateway.identity.caller import Caller
 
 pytestmark = pytest.mark.anyio
 
@@ -31,20 +32,25 @@ async def test_a_rule_refuses_only_its_calls_and_only_after_the_origin(start):
 async def test_a_fresh_sub_agent_launders_nothing_in_either_direction(start):
     async with start(NO_PAY) as gateway:
         await gateway.read("billing/reader#1", "fetch")
-        await gateway.read(caller("scout", "planner", subject="alice"), "fetch")
-        for who in ("billing", "billing/new#2", caller("x", "billing", subject="bob"), caller("x", subject="billing")):
+        await gateway.read(caller("scout", "planner", subject="user-1"), "fetch")
+        for who in (
+            "billing",
+            "billing/new#2",
+            caller("x", "billing", subject="user-2"),
+            caller("x", subject="billing"),
+        ):
             assert await gateway.cause(tool(who, "pay")) == REFUSED
         assert await gateway.cause(tool("planner", "pay")) == REFUSED
 
 
 async def test_agents_of_one_user_share_nothing_until_that_name_calls_as_an_agent(start):
     async with start(NO_PAY) as gateway:
-        await gateway.read(caller("one", subject="alice"), "fetch")
-        assert await gateway.cause(tool(caller("two", subject="alice"), "pay")) is None
-        assert await gateway.cause(tool("alice", "pay")) is None
+        await gateway.read(caller("one", subject="user-1"), "fetch")
+        assert await gateway.cause(tool(caller("two", subject="user-1"), "pay")) is None
+        assert await gateway.cause(tool("user-1", "pay")) is None
         await gateway.restart()
-        await gateway.read(caller("one", subject="alice"), "fetch")
-        assert await gateway.cause(tool(caller("two", subject="alice"), "pay")) == REFUSED
+        await gateway.read(caller("one", subject="user-1"), "fetch")
+        assert await gateway.cause(tool(caller("two", subject="user-1"), "pay")) == REFUSED
 
 
 async def test_origins_pass_through_messages_replies_and_restarts(start):
@@ -150,6 +156,20 @@ async def test_clearing_frees_one_agent_until_it_reads_again(start):
         assert [await gateway.cause(tool(name, "pay")) for name in ("billing", "support")] == [None, REFUSED]
         await gateway.read("billing", "fetch")
         assert await gateway.cause(tool("billing", "pay")) == REFUSED
+
+
+@pytest.mark.parametrize(
+    "identity", ["spiffe://example.org/billing", "client-1", "spiffe://wake.local/agent/billing/x"]
+)
+async def test_clearing_frees_an_agent_whose_identity_is_not_its_name(start, identity):
+    listing = '[agents.billing]\nidentities = ["spiffe://example.org/billing", "client-1"]\n'
+    billing = Caller(name="billing", identity=identity, under=frozenset(("billing", identity)))
+    async with start(listing + NO_PAY) as gateway:
+        assert await gateway.cause(tool(billing, "fetch")) is None
+        await gateway.read(billing, "fetch")
+        assert await gateway.cause(tool(billing, "pay")) == REFUSED
+        await gateway.desk.clear_origins(OPERATOR, "billing")
+        assert await gateway.cause(tool(billing, "pay")) is None
 
 
 async def test_endless_names_take_bounded_memory_and_flush_out_no_origin(start, monkeypatch):

@@ -20,10 +20,10 @@ async def test_a_name_covers_its_sub_agents_and_not_its_parent_or_siblings(start
 
 async def test_a_halt_reaches_through_chains_subjects_and_receivers(start):
     async with start() as gateway:
-        halt = await gateway.halt("support", "alice", reason="leaking orders")
+        halt = await gateway.halt("support", "user-1", reason="leaking orders")
         for call in (
-            tool(caller("worker", "a", "b", "support/x", subject="bob")),
-            tool(caller("worker", subject="alice")),
+            tool(caller("worker", "a", "b", "support/x", subject="user-2")),
+            tool(caller("worker", subject="user-1")),
             message("billing", "support"),
             other("billing", "support"),
             tool(caller("worker", cut=True)),
@@ -32,7 +32,7 @@ async def test_a_halt_reaches_through_chains_subjects_and_receivers(start):
             assert denial.causes == (halt.id,)
             assert "leaking orders" in denial.message
             assert gateway.brake.stopped(call.caller, call.receiver) == denial
-        assert await gateway.cause(tool(caller("worker", subject="bob"))) is None
+        assert await gateway.cause(tool(caller("worker", subject="user-2"))) is None
 
 
 async def test_token_and_fleet_halts_name_every_cause_oldest_first(start):
@@ -102,13 +102,13 @@ async def test_racing_halts_all_stand(start):
 
 async def test_an_unknown_name_is_refused_with_the_nearest(start):
     async with start("[agents.support]") as gateway:
-        await gateway.cause(tool(caller("billing", subject="alice")))
+        await gateway.cause(tool(caller("billing", subject="user-1")))
         await gateway.restart()
         for typed, meant in (("suport", "support"), ("Billing/x#1", "billing/x#1")):
             with pytest.raises(WakeError, match=f"Did you mean {meant}\\?.*--force"):
                 await gateway.halt("support", typed, force=False)
         assert await gateway.listings.halts(OPERATOR) == []
-        for name in ("support", "support/new#1", "billing", "alice"):
+        for name in ("support", "support/new#1", "billing", "user-1"):
             assert (await gateway.halt(name, force=False)).confirmed
 
 
@@ -153,13 +153,13 @@ async def test_agents_shows_who_calls_for_whom(start):
     async with start("[agents.idle]") as gateway:
         halt = await gateway.halt("support")
         await gateway.cause(tool("billing"))
-        await gateway.cause(tool(caller("worker\0\ud800", "support", subject="alice")))
+        await gateway.cause(tool(caller("worker\0\ud800", "support", subject="user-1")))
         await gateway.restart()
         worker, billing, idle = await gateway.listings.agents(OPERATOR)
-        assert (worker.subject, worker.actors, worker.halts) == ("alice", ("worker\0\ud800", "support"), (halt.id,))
+        assert (worker.subject, worker.actors, worker.halts) == ("user-1", ("worker\0\ud800", "support"), (halt.id,))
         assert billing.last_seen <= worker.last_seen
         assert (idle.agent, idle.last_seen) == ("idle", None)
-        assert await gateway.listings.agents(OPERATOR, "alice") == [worker]
+        assert await gateway.listings.agents(OPERATOR, "user-1") == [worker]
 
 
 async def test_metrics_follow_the_state(start):
