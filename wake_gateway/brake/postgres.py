@@ -162,6 +162,14 @@ class PostgresStore(Store):
             *(replica, epoch, lease.name, lease.version, lease.remaining, lease.report),
         )
 
+    def acknowledge(self, replica: str, epoch: str, lease: Lease) -> None:
+        # It needn't wait for the disk: the next renewal says it again.
+        self._server.write(
+            "UPDATE wake_replicas SET epoch = ?, version = ?, report = ? "
+            "WHERE id = ? AND set_config('synchronous_commit', 'off', true) = 'off'",
+            *(epoch, lease.version, lease.report, replica),
+        )
+
     def resign(self, replica: str) -> None:
         self._server.write("DELETE FROM wake_replicas WHERE id = ?", replica)
 

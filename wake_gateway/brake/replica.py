@@ -70,6 +70,8 @@ class Replica:
         self._nudged = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._next_expiry = math.inf
+        self._pause = min(1, self.lease / RENEWALS_PER_LEASE) if store.shared else POLL_SECONDS
+        self._renewal_due = 0.0
 
     def is_trusted(self) -> bool:
         return time.monotonic() < self.trusted_until
@@ -84,10 +86,9 @@ class Replica:
     async def follow(self) -> None:
         loop = asyncio.get_running_loop()
         self.store.listen(lambda: loop.call_soon_threadsafe(self._nudged.set))
-        pause = min(1, self.lease / RENEWALS_PER_LEASE) if self.store.shared else POLL_SECONDS
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(self._renewal_due - time.monotonic()):
                     await self._nudged.wait()
             self._nudged.clear()
             await self.catch_up()
@@ -102,7 +103,7 @@ class Replica:
                 before = self.head
                 await self._look()
                 if self.store.shared and self.head != before:
-                    await self.store.urgently(self.store.renew, self.id, self.head.epoch, self._claim())
+                    await self.store.urgently(self.store.acknowledge, self.id, self.head.epoch, self._claim())
             except StateError as error:
                 metrics.STORE_ERRORS.inc()
                 self._last_failure = str(error)
@@ -145,7 +146,11 @@ class Replica:
         if self.store.shared:
             # A server may keep a connection open and never answer.
             self._set_timer("look", max(self.lease, LOOK_SECONDS), self.store.disconnect)
-        head, board, adopt = await self.store.urgently(self._read, afresh, self._claim(), flow)
+        # A renewal waits for the database's disk, which a halt should not have to do more than once.
+        claim = self._claim() if afresh or asked >= self._renewal_due else None
+        if claim:
+            self._renewal_due = asked + self._pause
+        head, board, adopt = await self.store.urgently(self._read, afresh, claim, flow)
         adopt(head)
         before, self.head = self.head, head
         metrics.VERSION.set(head.version)
@@ -161,7 +166,7 @@ class Replica:
         if time.monotonic() >= trusted_until or (self.error and not afresh):
             # Trust that ended during this look is regained by the next, which has less to read.
             self._nudged.set()
-        else:
+        elif claim:
             self._trust(trusted_until, is_first=not before.epoch)
 
     def _trust(self, until: float, *, is_first: bool) -> None:
@@ -173,12 +178,15 @@ class Replica:
         if self.store.shared:
             self._set_timer("lease", until - time.monotonic(), self._lapse)
 
-    def _read(self, afresh: bool, claim: Lease, flow: FlowRules) -> tuple[Head, Board | None, Callable[[Head], None]]:
+    def _read(
+        self, afresh: bool, claim: Lease | None, flow: FlowRules
+    ) -> tuple[Head, Board | None, Callable[[Head], None]]:
         self.store.check()
         if afresh:
             self._read_head()
         # The lease comes first. Whoever found it lapsed had stored their halt by then, so the read below finds it.
-        self.store.renew(self.id, self.head.epoch, claim)
+        if claim:
+            self.store.renew(self.id, self.head.epoch, claim)
         head = self._read_head()
         is_new = head.epoch != self.head.epoch
         board = None

@@ -106,6 +106,9 @@ class Store(ABC):
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:  # noqa: B027
         """Extends a replica's lease by `lease.remaining`."""
 
+    def acknowledge(self, replica: str, epoch: str, lease: Lease) -> None:  # noqa: B027
+        """Says what a replica enforces, and extends nothing."""
+
     def resign(self, replica: str) -> None:  # noqa: B027
         """Gives up a lease."""
 

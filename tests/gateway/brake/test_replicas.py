@@ -37,6 +37,21 @@ async def test_a_halt_returns_once_every_replica_has_cut(replicas):
     assert [await gateway.cause(tool("rogue")) for gateway in replicas] == [None] * 3
 
 
+async def test_a_halt_waits_for_no_renewal_and_extends_no_lease(replicas, url):
+    async def hold_renewals(replica):
+        async with replica._looking:
+            replica._renewal_due = time.monotonic() + 600
+        return replica.trusted_until
+
+    trusted = [await hold_renewals(each.brake.replica) for each in replicas]
+    leases = run_sql(url, sql := "SELECT id, until FROM wake_replicas ORDER BY id")
+    await eventually(
+        lambda: len(run_sql(url, "SELECT pid FROM pg_stat_activity WHERE state = 'idle' AND query ~ '^LISTEN'")) >= 3
+    )
+    assert [each.state for each in (await replicas[0].halt("rogue")).replicas] == ["confirmed"] * 3
+    assert (run_sql(url, sql), [each.brake.replica.trusted_until for each in replicas]) == (leases, trusted)
+
+
 async def test_polling_carries_a_halt_that_no_notify_does(replicas, monkeypatch):
     monkeypatch.setattr(replicas[0].brake.store, "announce", lambda: None)
     assert [each.state for each in (await replicas[0].halt("rogue")).replicas] == ["confirmed"] * 3
@@ -80,7 +95,7 @@ async def test_an_origin_counts_on_the_next_call_through_another_replica(replica
 @pytest.mark.parametrize("peers", [20, 300])
 async def test_a_message_that_brings_nothing_new_fetches_no_origins(replicas, monkeypatch, peers):
     first, second, _ = replicas
-    asker = caller("asker", "planner", subject="alice")
+    asker = caller("asker", "planner", subject="user-1")
     for number in range(peers):
         await first.read("service", f"doc{number}")
     await first.brake.origins.flush()
