@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from time import time_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from wake import events
 from wake.events import Event, new_event_id
@@ -14,15 +14,18 @@ from wake.scope import entered, next_order
 from wake.steps import MAX_PARENTS, Step, descend
 
 if TYPE_CHECKING:
+    from wake.parts import Part
     from wake.runs import Run
     from wake.stop import Refusal
+
+_TOKEN_COUNTS: Final = {"input_tokens": events.INPUT_TOKENS, "output_tokens": events.OUTPUT_TOKENS}
 
 
 class Call:
     """An event that has its id and parents, and is recorded when it ends.
 
     As a context manager it is the current event, and ends with `output`, or with the error that left the block.
-    `attributes`, `fields` (of the payload) `origins` and the times can be changed until then.
+    `attributes`, `fields` (of the payload), `origins` and the times can be changed until then.
     """
 
     __slots__ = (
@@ -35,6 +38,7 @@ class Call:
         "order",
         "origins",
         "output",
+        "part",
         "run",
         "span_id",
         "start_ns",
@@ -64,6 +68,7 @@ class Call:
             own.update(attributes)
         self.fields: dict[str, object] = {}
         self.output: object = None
+        self.part: Part | None = None
         self.ended = False
         self.order = next_order()
         self.start_ns = time_ns()
@@ -81,6 +86,16 @@ class Call:
         parent_ids, upstream = descend(parents)
         self.step.parents = tuple(dict.fromkeys((*self.step.parents, *parent_ids)))[-MAX_PARENTS:]
         self.step.upstream |= upstream
+
+    def enter(self, origin: str) -> None:
+        """Notes that content entered here. It is upstream at once, as a response's tools may run before it ends."""
+        self.origins = tuple(sorted({*self.origins, origin}))
+        self.step.upstream |= {origin}
+
+    def count_tokens(self, usage: Mapping[str, Any] | None) -> None:
+        for name, attribute in _TOKEN_COUNTS.items():
+            if usage and type(count := usage.get(name)) is int and count:
+                self.attributes[attribute] = count
 
     def end(self, output: object = None, *, text: object = None) -> Step:
         """Records the event with this output. Later inputs are searched for `text`, if given, and else for it."""
@@ -116,9 +131,12 @@ class Call:
                 if not step.upstream.issuperset(self.origins):
                     step.upstream = step.upstream.union(self.origins)
             payload, end_ns = to_payload(self.fields), self.end_ns or time_ns()
-            run.recorder.put(
-                Event(self.name, run.trace.id, self.span_id, self.start_ns, end_ns, attributes, payload, run.span_id)
+            event = Event(
+                self.name, run.trace.id, self.span_id, self.start_ns, end_ns, attributes, payload, run.span_id
             )
+            if self.part:
+                self.part.event = event
+            run.recorder.put(event, self.part)
             run.ended_step(step, attributes[events.KIND])
             if text is not None:
                 run.trace.outputs.add(step, text)
@@ -132,7 +150,7 @@ class Call:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        # Not a reset by token, which raises when a generator is closed in another context than it began in.
+        # As `scope.inside` does, without the cost of a generator for each event.
         if entered.get() is self:
             entered.set(self._outer)
         if error is None:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Final, NamedTuple, TypeVar
 
 from wake.calls import Call
-from wake.runs import MAX_NAME_CHARACTERS, USER, Run
+from wake.parts import CONTINUES, Part
+from wake.runs import USER, Run, tool_origin
 from wake.steps import Step
 
 WHOLE_MESSAGES: Final = 32
@@ -37,6 +38,7 @@ class Message(NamedTuple):
 class Context(NamedTuple):
     items: list[Any]
     step: Step
+    part: Part
 
 
 def model_call(run: Run, model: str | None, items: Sequence[T], read: Callable[[T], Message]) -> Call:
@@ -48,14 +50,15 @@ def model_call(run: Run, model: str | None, items: Sequence[T], read: Callable[[
     call = run.model_call(model, [message.record for message in messages], [*steps, *by_content])
 
     # A result that Wake didn't see made, such as one in a conversation that another process began, enters here.
-    origins = {f"tool:{message.tool}"[:MAX_NAME_CHARACTERS] for message in unlinked if message.tool}
+    origins = {tool_origin(message.tool) for message in unlinked if message.tool}
     if run.hears_user and _user_spoke(messages, steps) and not (by_content and run.contexts):
         origins.add(USER)
     call.origins = tuple(sorted(origins))
+    call.part = Part(earlier.part if earlier else None)
     if earlier:
-        call.fields["continues"] = {"event": earlier.step.id, "messages": len(earlier.items)}
+        call.fields[CONTINUES] = {"event": earlier.step.id, "messages": len(earlier.items)}
     kept = [context for context in run.contexts if context is not earlier]
-    run.contexts = [Context(items, call.step), *kept[: KEPT_CONTEXTS - 1]]
+    run.contexts = [Context(items, call.step, call.part), *kept[: KEPT_CONTEXTS - 1]]
     return call
 
 

@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 from wake import process
 from wake.events import KIND, Event
 from wake.otlp import encode_span
+from wake.parts import Part
 from wake.upload import Span, Upload
 
 MAX_BATCH_BYTES: Final = (8 << 20) - 1024
@@ -49,7 +50,7 @@ class Delivery:
         # Reentrant, because a finalizer or a signal handler can record while its own thread holds the lock.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._queue: deque[Event] = deque()
+        self._queue: deque[tuple[Event, Part | None]] = deque()
         self._thread: threading.Thread | None = None
         self._bytes = self._taken = self._settled = self._flush_to = 0
         self._sending = self._overflow = 0
@@ -70,12 +71,12 @@ class Delivery:
         if left:
             log.warning("Wake is exiting with %d events that the collector has not confirmed", left)
 
-    def put(self, event: Event) -> None:
+    def put(self, event: Event, part: Part | None = None) -> None:
         size = EVENT_BYTES + len(event.payload or b"")
         with self._lock:
             waiting = len(self._queue)
             if waiting < self._max_events and self._bytes + size <= self._max_bytes:
-                self._queue.append(event)
+                self._queue.append((event, part))
                 self._bytes += size
                 self._taken += 1
                 if waiting and waiting != self._batch_events and self._thread:
@@ -98,7 +99,7 @@ class Delivery:
 
     def health(self) -> Health:
         with self._lock:
-            queued = self._sending + sum(KIND in event.attributes for event in tuple(self._queue))
+            queued = self._sending + sum(KIND in event.attributes for event, _ in tuple(self._queue))
             return Health(self._sent, self._dropped, self._failed, queued, self._last_error)
 
     def flush(self, timeout: float) -> bool:
@@ -128,7 +129,7 @@ class Delivery:
             self._deliver()
 
     def _deliver(self) -> None:
-        spans, count = self._take()
+        spans, parts, count = self._take()
         for outcome in self._upload.send(spans, self._pause):
             with self._lock:
                 self._sending -= outcome.sent + outcome.dropped
@@ -136,6 +137,9 @@ class Delivery:
                 self._dropped += outcome.dropped
                 self._last_error = outcome.reason or self._last_error
             if outcome.dropped:
+                # The collector doesn't say which it rejected, and a message that is repeated does no harm.
+                for part in parts:
+                    part.sent = False
                 self._report(outcome.dropped, outcome.reason)
             elif outcome.sent and self._dropping and not self._overflow:
                 self._dropping = False
@@ -158,14 +162,15 @@ class Delivery:
     def _flushing(self) -> bool:
         return self._settled < self._flush_to
 
-    def _take(self) -> tuple[list[Span], int]:
-        """The next batch, and how many of the queue's items it used."""
+    def _take(self) -> tuple[list[Span], list[Part], int]:
+        """The next batch, the parts of conversations in it, and how many of the queue's items it used."""
         spans: list[Span] = []
+        parts: list[Part] = []
         count = size = 0
         while self._queue and count < MAX_BATCH_EVENTS:
-            event = self._queue[0]
+            event, part = self._queue[0]
             try:
-                span = Span(encode_span(event), KIND in event.attributes)
+                span = Span(encode_span(part.with_lost(event) if part else event), KIND in event.attributes)
             except Exception as error:
                 self.count_failure(error)
             else:
@@ -173,12 +178,15 @@ class Delivery:
                 if spans and size > MAX_BATCH_BYTES:
                     break
                 spans.append(span)
+                if part:
+                    part.sent = True
+                    parts.append(part)
                 self._sending += span.is_event
             count += 1
             with self._lock:
                 self._queue.popleft()
                 self._bytes -= EVENT_BYTES + len(event.payload or b"")
-        return spans, count
+        return spans, parts, count
 
     def _pause(self, seconds: float, reason: str, asked_for: bool) -> bool:
         """Waits before another try. A flush wants an outcome, so it ends the wait unless the collector asked for it."""

@@ -86,6 +86,10 @@ class Endpoint:
                 connection.request(method, target, body, headers)
             response = connection.getresponse()
             answer = Answer(response.status, response.read(MAX_ANSWER_BYTES), response.getheader("retry-after", ""))
+        except ssl.SSLCertVerificationError as error:
+            self.close()
+            advice = "give its CA in WAKE_CA_FILE, and a host name that its certificate holds"
+            raise Unreachable(f"{self.address} isn't trusted ({error.verify_message}): {advice}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             self.close()
             raise Unreachable(f"{self.address} can't be reached: {error}") from None

@@ -142,7 +142,7 @@ class Run:
         """Begins a tool call. Without `parents`, they are found by content."""
         tool = str(tool)[:MAX_NAME_CHARACTERS]
         found = self.carried(input, excerpt=True) if parents is None else parents
-        call = Call(self, events.TOOL_CALL, f"execute_tool {tool}", self._fed(found), (f"tool:{tool}",))
+        call = Call(self, events.TOOL_CALL, f"execute_tool {tool}", self._fed(found), (tool_origin(tool),))
         attributes = call.attributes
         attributes[events.OPERATION] = "execute_tool"
         attributes[events.TOOL_NAME] = tool
@@ -211,6 +211,10 @@ class Run:
         self.recorder.put(
             Event(name, self.trace.id, self.span_id, self.start_ns, time_ns(), attributes, None, self._parent_span_id)
         )
+
+
+def tool_origin(tool: object) -> str:
+    return f"tool:{str(tool)[:MAX_NAME_CHARACTERS]}"
 
 
 def _run(scope: Run | Received | None) -> Run | None:

@@ -8,10 +8,15 @@ from contextlib import aclosing
 import pytest
 from claude_agent_sdk import (
     AgentDefinition,
+    AssistantMessage,
     ClaudeSDKClient,
     HookMatcher,
     PermissionResultAllow,
     ResultMessage,
+    TextBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    UserMessage,
     create_sdk_mcp_server,
     query,
     tool,
@@ -533,3 +538,23 @@ async def test_even_a_hook_that_raises_refuses_the_call(support, brake, monkeypa
     await support.ask(look_once)
     assert support.ran == []
     assert "error" in support.call("t1").payload
+
+
+async def test_a_response_that_is_dropped_does_not_cut_the_later_ones_off_from_their_sources(support):
+    support.intake.script = lambda _, spans: "Thought 2" in str(spans) and (400, b"refused")
+
+    async def messages():
+        for turn in range(4):
+            blocks = [TextBlock(f"Thought {turn}"), ToolUseBlock(f"t{turn}", f"tool{turn}", {})]
+            yield AssistantMessage(blocks, MODEL, message_id=f"m{turn}", session_id="s")
+            support.recorder.flush(PATIENCE)
+            yield UserMessage([ToolResultBlock(f"t{turn}", f"Result {turn}")])
+
+    async for _ in support.claude.record(messages(), prompt="Go"):
+        support.recorder.flush(PATIENCE)
+    support.recorder.flush(PATIENCE)
+    events = support.intake.events()
+    *_, last = responses = [event for event in events if event.kind == "model_call"]
+    assert (len(responses), support.recorder.health().dropped) == (3, 1)
+    assert [message["content"] for message in last.payload["input"]] == ["Result 1", "Result 2"]
+    assert ancestors(last, events) >= {event.id for event in events if event is not last and event.tool != "tool3"}

@@ -201,7 +201,7 @@ def test_only_wakes_own_settings_count(tmp_path, monkeypatch):
         record(recorder)
         assert not distrustful.flush(PATIENCE)
         assert (len(intake.events(recorder)), other.requests) == (1, [])
-    assert "CERTIFICATE_VERIFY_FAILED" in distrustful.health().last_error
+    assert "WAKE_CA_FILE" in distrustful.health().last_error
 
 
 @pytest.mark.parametrize("endpoint", ["localhost:4318", "ftp://host", "http://", "http://host:port", "http://[::1"])

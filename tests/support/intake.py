@@ -143,3 +143,13 @@ def ancestors(event, events):
             waiting += by_id[parent].parents if parent in by_id else ()
     assert event.id not in found, "an event is its own ancestor"
     return found
+
+
+def context_of(event, events):
+    """The content of each message that a model call read, with those in the calls that it continues."""
+    by_id, payload = {each.id: each for each in events}, event.payload
+    messages = payload["input"]
+    while "continues" in payload:
+        payload = by_id[payload["continues"]["event"]].payload
+        messages = payload["input"] + messages
+    return [message["content"] for message in messages]

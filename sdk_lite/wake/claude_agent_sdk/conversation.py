@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from claude_agent_sdk import AssistantMessage, ServerToolUseBlock, TextBlock, ThinkingBlock, ToolUseBlock
 
-from wake import events
 from wake.calls import Call
-from wake.runs import MAX_NAME_CHARACTERS, USER, Run
+from wake.parts import Part
+from wake.runs import USER, Run, tool_origin
 from wake.scope import Trace
 from wake.steps import Step
 
@@ -36,6 +36,7 @@ class Conversation:
         self._asked_ns = 0
         self._response: Call | None = None
         self._response_id: str | None = None
+        self._part: Part | None = None
         self._blocks: list[dict[str, Any]] = []
 
     def continue_in(self, run: Run) -> None:
@@ -65,14 +66,10 @@ class Conversation:
         for block in message.content:
             self._blocks.append(_block(block))
             if isinstance(block, ServerToolUseBlock):
-                _enter(response, f"tool:{block.name}"[:MAX_NAME_CHARACTERS])
+                response.enter(tool_origin(block.name))
         usage = message.usage or {}
         # Until a response has stopped, its count of output tokens is only that of its first few.
-        counts = {
-            events.INPUT_TOKENS: usage.get("input_tokens"),
-            events.OUTPUT_TOKENS: usage.get("output_tokens") if message.stop_reason else None,
-        }
-        response.attributes.update({name: count for name, count in counts.items() if type(count) is int})
+        response.count_tokens(usage if message.stop_reason else {**usage, "output_tokens": None})
         if message.error:
             response.fields["error"] = message.error
         response.end_ns = time_ns()
@@ -86,9 +83,9 @@ class Conversation:
             response.end(self._blocks, text=self.said)
 
     def rest(self) -> None:
-        """Ends the run. It may go on later, so it keeps its trace, but not the outputs held for finding parents."""
+        """Ends the run. It may go on later, so it keeps its trace, but none of what was said."""
         self.run.end()
-        self.run.trace = Trace(self.run.trace.id)
+        self.run.trace, self._part = Trace(self.run.trace.id), None
 
     def _begin(self, message: AssistantMessage) -> Call:
         self.settle()
@@ -97,17 +94,12 @@ class Conversation:
         new, opening, self._new, self._opening = self._new, self._opening, [], ()
         parents = [self.last, *opening, *(each.step for each in new)]
         response = self.run.model_call(message.model, [each.message for each in new], parents)
+        response.part = self._part = Part(self._part)
         response.start_ns, self._asked_ns = self._asked_ns or response.start_ns, 0
         if self.run.hears_user and any(each.step is None for each in new):
-            _enter(response, USER)
+            response.enter(USER)
         self._response, self._response_id, self._blocks, self.last = response, message.message_id, [], response.step
         return response
-
-
-def _enter(response: Call, origin: str) -> None:
-    """The origin is upstream at once, as a response's tools run before the response is recorded."""
-    response.origins = tuple(sorted({*response.origins, origin}))
-    response.step.upstream |= {origin}
 
 
 def _block(block: object) -> dict[str, Any]:
