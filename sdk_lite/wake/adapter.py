@@ -11,7 +11,7 @@ from wake import events
 from wake.calls import Call
 from wake.events import new_span_id
 from wake.runs import USER, Run
-from wake.scope import Received, current, entered
+from wake.scope import Received, current, inside
 from wake.stop import AgentHalted
 
 if TYPE_CHECKING:
@@ -58,13 +58,10 @@ class Adapter:
             raise AgentHalted(*refusal)
         if starter or origin or (input is not None and run.hears_user):
             run.open(origin or starter or USER, input, parents)
-        outer = entered.get()
-        entered.set(run)
         try:
-            yield run
+            with inside(run):
+                yield run
         finally:
-            if entered.get() is run:
-                entered.set(outer)
             run.end()
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from wake.calls import Call
 from wake.linking import NO_LINK, PARENTS_HEADER, TRACEPARENT, Link, read_link
-from wake.scope import Received, current, entered
+from wake.scope import Received, current, inside
 from wake.steps import Step
 
 
@@ -22,16 +22,9 @@ def meta() -> dict[str, Any]:
     return _outgoing().metadata()
 
 
-@contextmanager
-def received(headers: Mapping[str, str] | None = None, metadata: object = None) -> Iterator[None]:
+def received(headers: Mapping[str, str] | None = None, metadata: object = None) -> AbstractContextManager[None]:
     """A run that starts in the block joins the sender's trace, and descends from the events that the request names."""
-    scope, outer = Received(_read(headers, metadata)), entered.get()
-    entered.set(scope)
-    try:
-        yield
-    finally:
-        if entered.get() is scope:
-            entered.set(outer)
+    return inside(Received(_read(headers, metadata)))
 
 
 def replied(headers: Mapping[str, str] | None = None, metadata: object = None) -> None:

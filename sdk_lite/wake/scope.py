@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
@@ -59,6 +60,18 @@ def current() -> Run | Call | Received | None:
         if located := locate():
             found = innermost(found, located)
     return found
+
+
+@contextmanager
+def inside(scope: Run | Call | Received) -> Iterator[None]:
+    outer = entered.get()
+    entered.set(scope)
+    try:
+        yield
+    finally:
+        # Not a reset by token, which raises when a generator is closed in another context than it began in.
+        if entered.get() is scope:
+            entered.set(outer)
 
 
 def innermost(one: S | None, other: T | None) -> S | T | None:

@@ -16,7 +16,7 @@ from wake.calls import Call
 from wake.claude_agent_sdk.session import Session
 from wake.claude_agent_sdk.stream import Sessions
 from wake.claude_agent_sdk.uses import Use
-from wake.scope import entered
+from wake.scope import inside
 from wake.steps import descend
 from wake.stop import Refusal
 
@@ -82,11 +82,10 @@ class Hooks:
             return {"content": [{"type": "text", "text": refusal.text}], "is_error": True}
         if call is None:
             return await tool.handler(arguments)
-        token = entered.set(call)
         try:
-            return await tool.handler(arguments)
+            with inside(call):
+                return await tool.handler(arguments)
         finally:
-            entered.reset(token)
             session.origins |= descend(call.step.brought)[1]
 
     async def _check(self, found: list[tuple[Session, Use]]) -> Refusal | None:

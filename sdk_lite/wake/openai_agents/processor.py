@@ -127,7 +127,7 @@ class WakeProcessor(Adapter, tracing.TracingProcessor):
         turns = self._spans.get(span.span_id, (None,))[0]
         if turns and not turns.model_traces:
             call = _model_call(turns.run, turns, None)
-            responses.count_tokens(call, vars(usage))
+            call.count_tokens(vars(usage))
             call.end()
 
     @shielded

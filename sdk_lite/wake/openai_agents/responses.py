@@ -8,11 +8,11 @@ from typing import Any, Final
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.tracing import GenerationSpanData, ResponseSpanData
 
-from wake import contexts, events
+from wake import contexts
 from wake.calls import Call
 from wake.contexts import ASSISTANT, TOOL, Message
 from wake.payloads import plain
-from wake.runs import MAX_NAME_CHARACTERS, USER, Run
+from wake.runs import USER, Run, tool_origin
 
 # Tools that run at the provider, whose results enter inside a response.
 _HOSTED: Final = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
@@ -46,21 +46,13 @@ def output(call: Call, data: ResponseSpanData | GenerationSpanData) -> list[Item
     else:
         # A streamed completion is traced as a whole response.
         items = [item for each in map(_item, data.output or ()) for item in each.get("output") or [each]]
-    origins = set(call.origins)
     for item in items:
         for key in _keys(item):
             call.run.remember(key, call.step)
         if item.get("type") in _HOSTED:
-            origins.add(f"tool:{item.get('name') or item['type'].removesuffix('_call')}"[:MAX_NAME_CHARACTERS])
-    call.origins = tuple(sorted(origins))
-    count_tokens(call, data.usage or {})
+            call.enter(tool_origin(item.get("name") or item["type"].removesuffix("_call")))
+    call.count_tokens(data.usage)
     return items or None
-
-
-def count_tokens(call: Call, usage: dict[str, Any]) -> None:
-    for name, attribute in (("input_tokens", events.INPUT_TOKENS), ("output_tokens", events.OUTPUT_TOKENS)):
-        if usage.get(name):
-            call.attributes[attribute] = usage[name]
 
 
 def said(items: list[Item] | None) -> list[object]:
