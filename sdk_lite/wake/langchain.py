@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import sys
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Final, TypeVar, cast
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.documents import Document
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ContentBlock, HumanMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
-from wake import contexts, events, scope, stop
+from wake import contexts, scope, stop
 from wake.adapter import Adapter, shielded
 from wake.calls import Call
 from wake.contexts import ASSISTANT, TOOL, Message
 from wake.payloads import to_json
-from wake.runs import USER, Run
+from wake.runs import USER, Run, tool_origin
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -32,6 +35,11 @@ NODE: Final = "wake.langgraph.node"
 
 T = TypeVar("T")
 
+# On Python 3.10, LangChain hands an async node or tool no context, so the calls inside would lose their handler and
+# parent. It does call the handler in the task that goes on to run them, where the handler leaves this trail.
+_LOSES_CONTEXT: Final = sys.version_info < (3, 11)
+_trail: ContextVar[tuple[tuple[WakeCallbackHandler, UUID], ...]] = ContextVar("wake.langchain_trail", default=())
+
 
 class _Installed:
     """LangChain asks for a ContextVar, whose value wouldn't reach other threads. It only ever calls `get`."""
@@ -39,7 +47,8 @@ class _Installed:
     handler: WakeCallbackHandler | None = None
 
     def get(self) -> WakeCallbackHandler | None:
-        return self.handler
+        trail = _open_trail()
+        return trail[-1][0] if trail else self.handler
 
 
 _installed = _Installed()
@@ -85,6 +94,9 @@ class WakeCallbackHandler(Adapter, BaseCallbackHandler):
     @shielded
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **about: Any) -> None:
         self._scopes[run_id] = self._run_for(run_id, about.get("parent_run_id"))
+        # The outermost chain may be a stream, and its task then goes on to code that is no part of it.
+        if about.get("parent_run_id"):
+            self._leave_trail(run_id)
 
     @shielded
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
@@ -126,6 +138,7 @@ class WakeCallbackHandler(Adapter, BaseCallbackHandler):
         name = (serialized or {}).get("name") or about.get("name") or "unknown"
         arguments = input_str if about.get("inputs") is None else about["inputs"]
         self._open(run_id, _tool_call(run, name, arguments, about.get("tool_call_id")), about)
+        self._leave_trail(run_id)
 
     @shielded
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
@@ -154,21 +167,28 @@ class WakeCallbackHandler(Adapter, BaseCallbackHandler):
 
     on_llm_error = on_retriever_error = on_tool_error
 
+    def _leave_trail(self, run_id: UUID) -> None:
+        if _LOSES_CONTEXT and asyncio._get_running_loop():
+            _trail.set((*_open_trail(), (self, run_id)))
+
     def _within(self, parent_id: UUID | None) -> Run | Call | scope.Received | None:
         return scope.innermost(self._scopes.get(parent_id) if parent_id else None, scope.current())
 
     def _run_for(self, run_id: UUID, parent_id: UUID | None) -> Run:
         within = self._within(parent_id)
-        if isinstance(within, Run) and within.recorder is self.recorder:
-            return within
-        run = self._own_runs[run_id] = self.start(within)
+        run = self._run_in(within)
+        if run is not within:
+            self._own_runs[run_id] = run
         return run
+
+    def _run_in(self, within: Run | Call | scope.Received | None) -> Run:
+        return within if isinstance(within, Run) and within.recorder is self.recorder else self.start(within)
 
     def _open(self, run_id: UUID, call: Call, about: dict[str, Any]) -> None:
         if node := (about.get("metadata") or {}).get("langgraph_node"):
             call.attributes[NODE] = str(node)
         self._scopes[run_id] = call
-        self._callers[run_id] = about.get("parent_run_id")
+        self._callers[run_id] = about.get("parent_run_id") or next((id for _, id in reversed(_open_trail())), None)
 
     def _close(self, run_id: UUID) -> Call | None:
         self._callers.pop(run_id, None)
@@ -185,8 +205,7 @@ class WakeCallbackHandler(Adapter, BaseCallbackHandler):
         asked, run = request.tool_call, None
         try:
             callbacks = (getattr(request.runtime, "config", None) or {}).get("callbacks")
-            within = self._within(getattr(callbacks, "parent_run_id", None))
-            run = within if isinstance(within, Run) and within.recorder is self.recorder else self.start(within)
+            run = self._run_in(self._within(getattr(callbacks, "parent_run_id", None)))
             refusal = run.refusal(self.quarantine)
         except Exception as error:
             self.recorder.count_failure(error)
@@ -226,9 +245,19 @@ def _note_answer(call: Call, answer: AIMessage) -> None:
     for asked in answer.tool_calls:
         remember(("asked", asked["id"]))
         remember(_request_key(asked["name"], asked["args"]))
-    if usage := answer.usage_metadata:
-        call.attributes[events.INPUT_TOKENS] = usage["input_tokens"]
-        call.attributes[events.OUTPUT_TOKENS] = usage["output_tokens"]
+    call.count_tokens(answer.usage_metadata)
+    # A tool that ran at the provider, such as web search, makes no callback: its result enters inside the answer.
+    for block in () if isinstance(answer.content, str) else _blocks(answer):
+        if block["type"] == "server_tool_call":
+            call.enter(tool_origin(block.get("name") or "unknown"))
+
+
+def _blocks(answer: AIMessage) -> Sequence[ContentBlock]:
+    """In LangChain's standard form. A block that it can't translate must not cost the event."""
+    try:
+        return answer.content_blocks
+    except Exception:
+        return ()
 
 
 def _read(message: BaseMessage) -> Message:
@@ -258,7 +287,13 @@ def _locate() -> Run | Call | None:
         for handler in getattr(callbacks, "handlers", ()):
             if isinstance(handler, WakeCallbackHandler):
                 found = scope.innermost(found, handler._scopes.get(run_id))
+    for handler, run_id in _open_trail()[-1:]:
+        found = scope.innermost(found, handler._scopes.get(run_id))
     return found
+
+
+def _open_trail() -> list[tuple[WakeCallbackHandler, UUID]]:
+    return [(handler, run_id) for handler, run_id in _trail.get() if run_id in handler._scopes]
 
 
 scope.locators.append(_locate)

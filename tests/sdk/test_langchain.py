@@ -7,13 +7,14 @@ from langchain_core.documents import Document
 from langchain_core.language_models import FakeListLLM, GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 
 from tests.support.frameworks import ScriptedChat, in_turn
-from tests.support.intake import ancestors
+from tests.support.intake import ancestors, context_of
 from wake import AgentHalted, Recorder, links
 from wake.langchain import WakeCallbackHandler
 from wake.quarantine import Quarantine
@@ -94,6 +95,35 @@ def test_a_graph_is_one_trace_linked_by_ids(intake, handler, run):
     assert (last["gen_ai.request.model"], last.payload["output"]["content"]) == ("scripted", "Done")
 
 
+def test_async_nodes_and_tools_are_followed_where_langchain_gives_them_no_context(intake, handler, monkeypatch):
+    monkeypatch.setattr("wake.langchain._LOSES_CONTEXT", True)
+    model = ScriptedChat(script=in_turn([("link", {})] * 2, "Done"))
+
+    async def think(state):
+        var_child_runnable_config.set(None)
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    async def link() -> str:
+        """Gives the link that a call from here would carry."""
+        var_child_runnable_config.set(None)
+        await asyncio.sleep(0)
+        return links.headers()["wake-parents"]
+
+    async def main():
+        builder = StateGraph(MessagesState).add_node(think).add_node(ToolNode([link]))
+        builder.add_edge(START, "think").add_conditional_edges("think", tools_condition).add_edge("tools", "think")
+        await builder.compile().abatch([ASK] * 2, {"callbacks": [handler]})
+        await builder.compile().ainvoke(ASK, {"callbacks": [handler]})
+        await model.ainvoke("This is no part of any run")
+
+    asyncio.run(main())
+    events = intake.events(handler.recorder)
+    traces = {event.id: event.trace_id for event in events}
+    assert (len(events), len(set(traces.values())), sum(len(event.parents) for event in events)) == (12, 3, 15)
+    assert all(traces[parent] == event.trace_id for event in events for parent in event.parents)
+    assert all(event.payload["output"] == event.id for event in events if event.tool)
+
+
 def test_a_later_turn_descends_from_the_earlier_one(intake, handler):
     chat = graph(FETCH, "Done", "Again", checkpointer=InMemorySaver())
     config = {"callbacks": [handler], "configurable": {"thread_id": "1"}}
@@ -116,10 +146,40 @@ def test_a_long_run_keeps_every_message_once_and_every_ancestor(intake, handler)
     by_id, last = {event.id: event for event in events}, events[-1]
     assert len(last.parents) == len(last.payload["input"]) == 2
     assert ancestors(last, events) == set(by_id) - {last.id}
-    context, payload = [], last.payload
-    while "continues" in payload:
-        context, payload = payload["input"] + context, by_id[payload["continues"]["event"]].payload
-    assert [each["content"] for each in payload["input"] + context] == [m.content for m in result["messages"][:-1]]
+    assert context_of(last, events) == [message.content for message in result["messages"][:-1]]
+
+
+def test_a_queue_that_overflows_costs_a_long_run_none_of_its_messages(intake):
+    recorder, release, messages = Recorder("support", intake.url, max_queue_size=4), threading.Event(), []
+    handler, model = WakeCallbackHandler(recorder), ScriptedChat(script=lambda _: "Go on")
+    with handler.agent("support"):
+        for turn in range(40):
+            if turn == 20:
+                intake.script = lambda *_: not release.wait(90)
+            if turn == 39:
+                release.set()
+            if not 20 <= turn < 39:
+                recorder.flush(90)
+            messages.append(HumanMessage(f"Turn {turn}"))
+            messages.append(model.invoke(messages, {"callbacks": [handler]}))
+    events = intake.events(recorder)
+    assert recorder.health().dropped == 40 - len(events) > 0
+    assert ancestors(events[-1], events) == {event.id for event in events[:-1]}
+    assert context_of(events[-1], events) == [message.content for message in messages[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("provider", "block"),
+    [
+        ("anthropic", {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "bank"}}),
+        ("openai", {"type": "web_search_call", "id": "s1", "status": "completed", "action": {"type": "search"}}),
+    ],
+)
+def test_a_tool_that_ran_at_the_provider_is_an_origin(intake, handler, provider, block):
+    answer = AIMessage([block, {"type": "text", "text": PAGE}], response_metadata={"model_provider": provider})
+    GenericFakeChatModel(messages=iter([answer])).invoke("Find the account", {"callbacks": [handler]})
+    (event,) = intake.events(handler.recorder)
+    assert event.origins == ["tool:web_search", "user"]
 
 
 def test_concurrent_runs_with_the_same_call_ids_stay_apart(intake, handler):
