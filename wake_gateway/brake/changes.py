@@ -118,6 +118,6 @@ class Journal:
         return version
 
     def _clear(self, event_id: str) -> None:
-        # If this fails, `recover` records the event again under the same id, which the collector takes once.
+        # If this fails, `recover` records the event again, under the same id, which is better than never.
         with suppress(StateError):
             self._store.logged(event_id)

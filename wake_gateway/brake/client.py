@@ -10,8 +10,8 @@ from typing import Any, Self
 import msgspec
 
 from wake_collector.errors import WakeError
-from wake_gateway.config.file import Config, Settings, find_config, load_config
-from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
+from wake_gateway.config.file import Config
+from wake_gateway.config.salvage import load_way_to_gateway
 from wake_gateway.identity.operator import operator_context
 
 CONNECT_SECONDS = 10
@@ -30,19 +30,7 @@ class Control:
     @classmethod
     def find(cls, config_path: str | Path | None) -> Self:
         """Gets by with the tables that lead to the gateway: a slip elsewhere in the file must not prevent a halt."""
-        try:
-            return cls(load_config(config_path))
-        except ConfigError:
-            path = find_config(config_path)
-            if not path.exists():
-                raise
-        table = read_table(path)
-        gateway = table.get("gateway")
-        needed = {"identity": table.get("identity", {})}
-        if isinstance(gateway, dict) and "control_listen" in gateway:
-            needed["gateway"] = {"control_listen": gateway["control_listen"]}
-        settings = convert(expand_variables(needed, str(path)), Settings, str(path), path.parent)
-        return cls(Config(path=path, **msgspec.structs.asdict(settings)))
+        return cls(load_way_to_gateway(config_path))
 
     def call(self, method: str, /, **params: Any) -> Any:
         status, body = self._post(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
