@@ -22,6 +22,8 @@ MAX_EVENT_BYTES = 15 << 20
 """Even if JSON's escapes double it, an event fits one request to the collector."""
 OPEN_SHARE = 0.9
 """New calls may fill this much of the spool. The rest is for finishing those that have begun."""
+MAX_HELD_EVENTS = 1000
+"""Changes to the brake that wait in memory for room on the disk."""
 GATEWAY_DIED = "gateway_died"
 
 _LOST = Counter("wake_spool_lost_events", "Events that will never reach the log.", ["reason"])
@@ -48,6 +50,7 @@ class Spool:
         self._segment_bytes = min(MAX_SEGMENT_BYTES, max_bytes // 8)
         self._adopted_bytes = 0
         self._unsaved: set[bytes] = set()
+        self._held: dict[bytes, Event] = {}
         self._refused: set[Path] = set()
         try:
             self.own.claim()
@@ -57,7 +60,7 @@ class Spool:
 
     @property
     def waiting(self) -> int:
-        return self.own.waiting + sum(part.waiting + len(part.begun) for part in self.adopted)
+        return self.own.waiting + len(self._held) + sum(part.waiting + len(part.begun) for part in self.adopted)
 
     @property
     def size(self) -> int:
@@ -75,7 +78,15 @@ class Spool:
     def put(self, event: Event) -> None:
         key = _key(event)
         was_begun = self.own.begun.pop(key, None)
-        if reason := self._write(FINISHED, key, event, self._max_bytes if was_begun else self._open_bytes):
+        reason = self._write(FINISHED, key, event, self._max_bytes if was_begun else self._open_bytes)
+        if reason and event.attributes.get(events.KIND) == events.BRAKE:
+            # Without one lift, the log would show every later call as passing a halt. Only operators make these.
+            reason = self._write(FINISHED, key, event, None)
+            if reason in ("disk_full", "disk_error") and len(self._held) < MAX_HELD_EVENTS:
+                self._held[key] = event
+                self._note_unsaved(key)
+                return
+        if reason:
             self.lose(reason, 1)
         if self._unsaved:
             self._forget_unsaved(key)
@@ -122,6 +133,11 @@ class Spool:
 
     async def tidy(self) -> None:
         """Frees space, turns losses into gap events, syncs, and winds up adopted parts that have been sent."""
+        for key, event in list(self._held.items()):
+            if self._write(FINISHED, key, event, None):
+                break
+            del self._held[key]
+            self._forget_unsaved(key)
         for part in list(self.adopted):
             if dropped := await part.tidy():
                 self.lose("disk_full", len(dropped))

@@ -139,6 +139,28 @@ async def test_a_write_that_the_disk_cuts_short_is_counted_and_leaves_no_debris(
     assert await after_a_kill(spool) == ["before", "after", "gap disk_full 1"]
 
 
+async def test_a_full_spool_still_takes_a_change_to_the_brake(spool):
+    while not spool.lost:
+        spool.put(event("filler", 5000))
+    spool.put(make_event("proxy", b"x" * 5000, {events.EVENT_ID: "lift", events.KIND: events.BRAKE}))
+    assert (await after_a_kill(spool))[-2:] == ["lift", "gap spool_full 1"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+async def test_a_change_to_the_brake_waits_out_a_full_disk(spool, monkeypatch, is_killed):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(spool.own, "append", no_space)
+        spool.put(make_event("proxy", b"{}", {events.EVENT_ID: "lift", events.KIND: events.BRAKE}))
+        await spool.tidy()
+    assert (spool.waiting, spool.lost) == (1, 0)
+    if not is_killed:
+        await spool.tidy()
+    assert await after_a_kill(spool) == ["gap gateway_died 1" if is_killed else "lift"]
+
+
 async def test_a_gateway_starts_on_a_full_disk_but_not_on_a_folder_that_it_cannot_use(tmp_path, monkeypatch):
     def no_space(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
