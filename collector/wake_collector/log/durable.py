@@ -35,6 +35,9 @@ def replace_durably(path: Path, data: bytes, mode: int = 0o600) -> None:
 
 def create_once(path: Path, data: bytes, mode: int = 0o600) -> bool:
     """Makes `path` unless it exists, and says whether it did. Of several racing callers exactly one does."""
+    # Start-up asks again for files that it made before, and a full disk has no room for their drafts.
+    if path.exists():
+        return False
     draft = _draft_of(path)
     try:
         write_synced(draft, data, mode)

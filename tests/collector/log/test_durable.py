@@ -24,3 +24,12 @@ def test_a_failed_replacement_leaves_the_old_content_and_no_draft(tmp_path, monk
     with pytest.raises(OSError, match="no space"):
         replace_durably(tmp_path / "file", b"third")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"second"]
+
+
+def test_a_file_that_exists_needs_no_room_on_the_disk(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError("no space")
+
+    assert create_once(tmp_path / "file", b"first")
+    monkeypatch.setattr(os, "fsync", full)
+    assert not create_once(tmp_path / "file", b"second")
