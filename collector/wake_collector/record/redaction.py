@@ -2,7 +2,8 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterator
+from binascii import a2b_base64, hexlify
+from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -16,7 +17,10 @@ LOOKAHEAD_BYTES = 8 << 10
 """How far past a cut redaction reads, to know a credential that lies across it."""
 MAX_PLACEHOLDER_BYTES = 200
 
-_ENDS_IN_PLACEHOLDER = re.compile(PLACEHOLDER + rb"\Z")
+_UNANCHORED = re2._Anchor.UNANCHORED  # type: ignore[attr-defined]
+# After any of these bytes a word starts, whatever came before.
+_PLAIN_WORD_STARTS = frozenset(re.sub(rb"[\w\\\]]", b"", bytes(range(256))))
+_PLACEHOLDER = re.compile(PLACEHOLDER)
 _NO_PASSWORD = re.compile(rb"%b\Z|[0-9]*[?#]" % PLACEHOLDER)
 _NUMBER = re.compile(rb"[0-9]+(?:[eE]\+?[0-9]*)?")
 _ESCAPE = re.compile(rb"\\+(?:u00([0-9a-fA-F]{2}))?")
@@ -35,6 +39,9 @@ class _Claims(msgspec.Struct):
     jti: str = ""
 
 
+_decode_claims = msgspec.json.Decoder(_Claims).decode
+
+
 def _options() -> re2.Options:
     options = re2.Options()
     # Payloads need not be UTF-8, and a credential next to a stray byte is still one.
@@ -48,40 +55,45 @@ def _pattern(kind: Kind) -> bytes:
 
 
 class _Finder:
+    """A text may hold a credential every 8 bytes, so each step that is taken for a match counts."""
+
     def __init__(self, kind: Kind) -> None:
-        self.kind = kind
-        self._search = re2.compile(_pattern(kind), _options()).search
+        self._kind = kind
+        # The wrapper's generator and match objects cost more than a search does.
+        self._match = re2.compile(_pattern(kind), _options())._regexp.Match  # type: ignore[attr-defined]
         # A capture group would take RE2 off its fastest engine, so what comes before a secret is measured apart.
         self._before = re.compile(kind.before).match
+        self._plain_starts = _PLAIN_WORD_STARTS if kind.before is WORD_START else frozenset()
+        self._holds = _CHECKS.get(kind.name)
 
-    def spans(self, text: bytes) -> Iterator[tuple[int, int]]:
-        position = 0
-        while found := self._search(text, position):
-            first, last = found.span()
-            before = self._before(text, first, last)
-            start, end = before.end() if before else first, last - len(self.kind.after)
-            if self._holds(text, first, start, end):
-                yield start, end
-                position = end
+    def replace(self, text: bytes, mark: int) -> tuple[bytes, int, bool]:
+        """The new text, where `mark` now is, and whether anything before it was replaced."""
+        match, plain_starts, holds = self._match, self._plain_starts, self._holds
+        form = b"[redacted %b sha256:%%b%%b]" % self._kind.name.encode()
+        after, has_id = len(self._kind.after), self._kind.name == "jwt"
+        replaced, size = bytearray(), len(text)
+        done = position = reach = shift = 0
+        while (span := match(_UNANCHORED, text, position, size)[0])[0] >= 0:
+            first, last = span
+            end = last - after
+            if text[first] in plain_starts:
+                start, is_word = first + 1, True
             else:
+                start = before.end() if (before := self._before(text, first, last)) else first
+                is_word = not plain_starts or _starts_word(text, first, start)
+            if not is_word or (holds and not holds(text, start, end)):
                 position = max(start, first + 1)
-
-    def _holds(self, text: bytes, first: int, start: int, end: int) -> bool:
-        name = self.kind.name
-        if name == "url_password":
-            return not _NO_PASSWORD.match(text, start, end)
-        if name == "aws_secret_key":
-            # Forty digits may be a JSON number, where a placeholder would be no JSON at all.
-            return text[start - 1] not in b": \t" or not _NUMBER.fullmatch(text, start, end)
-        if self.kind.before is not WORD_START:
-            return True
-        before = text[first:start]
-        if before == b"]" and _ENDS_IN_PLACEHOLDER.search(text, max(0, start - MAX_PLACEHOLDER_BYTES), start):
-            return False
-        # In `\bearer …` and `\rk_live_…`, the first letter belongs to the escape.
-        if len(before) == 2 and text.startswith((b"earer", b"asic", b"k_live"), start):
-            return False
-        return name != "basic_auth" or _is_user_and_password(text[start:end])
+                continue
+            secret = text[start:end]
+            replaced += text[done:start]
+            replaced += form % (hexlify(sha256(secret).digest()[:6]), _token_id(secret) if has_id else b"")
+            done = position = end
+            if start < mark:
+                reach, shift = end, len(replaced) - end
+        if not replaced:
+            return text, mark, False
+        replaced += memoryview(text)[done:]
+        return bytes(replaced), max(mark, reach) + shift, reach > 0
 
 
 @cache
@@ -155,37 +167,47 @@ def _replace(text: bytes, suspects: list[int] | None, mark: int) -> tuple[bytes,
         # A placeholder can complete a URL's user or password, so one replacement makes that kind a suspect too.
         if suspects and index not in suspects and not (kinds and KINDS[index].name == "url_password"):
             continue
-        finder, replaced, done, shift = _finder(index), bytearray(), 0, 0
-        for start, end in finder.spans(text):
-            placeholder = _placeholder(finder.kind.name, text[start:end])
-            replaced += text[done:start] + placeholder
-            done = end
-            if start < mark:
-                kinds.add(finder.kind.name)
-                mark = max(mark, end)
-                shift += len(placeholder) - (end - start)
-        if replaced:
-            text = b"".join((replaced, text[done:]))
-            mark += shift
+        text, mark, is_placed = _finder(index).replace(text, mark)
+        if is_placed:
+            kinds.add(KINDS[index].name)
     return text, tuple(sorted(kinds)), mark
 
 
-def _placeholder(kind: str, secret: bytes) -> bytes:
-    token_id = _token_id(secret) if kind == "jwt" else ""
-    return f"[redacted {kind} sha256:{sha256(secret).hexdigest()[:12]}{token_id and ' jti:'}{token_id}]".encode()
-
-
-def _token_id(token: bytes) -> str:
+def _token_id(token: bytes) -> bytes:
+    """What a JWT's placeholder says of its `jti`."""
     try:
-        jti = msgspec.json.decode(base64.urlsafe_b64decode(token.split(b".")[1] + b"=="), type=_Claims).jti
+        jti = _decode_claims(base64.urlsafe_b64decode(token.split(b".")[1] + b"==")).jti
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return ""
-    return jti if _PLAIN_ID.fullmatch(jti) and redact_text(jti) == jti else ""
+        return b""
+    return f" jti:{jti}".encode() if _PLAIN_ID.fullmatch(jti) and redact_text(jti) == jti else b""
 
 
-def _is_user_and_password(credential: bytes) -> bool:
-    encoded = _ESCAPE.sub(lambda escape: bytes.fromhex((escape[1] or b"").decode()), credential.split()[1])
+def _starts_word(text: bytes, first: int, start: int) -> bool:
+    if text[first:start] == b"]":
+        opening = text.rfind(b"[", max(0, start - MAX_PLACEHOLDER_BYTES), start)
+        return opening < 0 or not _PLACEHOLDER.fullmatch(text, opening, start)
+    # In `\bearer …` and `\rk_live_…`, the first letter belongs to the escape.
+    return start - first != 2 or not text.startswith((b"earer", b"asic", b"k_live"), start)
+
+
+def _is_password(text: bytes, start: int, end: int) -> bool:
+    return not _NO_PASSWORD.match(text, start, end)
+
+
+def _is_no_number(text: bytes, start: int, end: int) -> bool:
+    """Forty digits may be a JSON number, where a placeholder would be no JSON at all."""
+    return text[start - 1] not in b": \t" or not _NUMBER.fullmatch(text, start, end)
+
+
+def _is_user_and_password(text: bytes, start: int, end: int) -> bool:
+    encoded = text[start:end].split()[1]
+    if b"\\" in encoded:
+        encoded = _ESCAPE.sub(lambda escape: bytes.fromhex((escape[1] or b"").decode()), encoded)
     try:
-        return ":" in base64.b64decode(encoded.rstrip(b"=") + b"==").decode()
+        return ":" in a2b_base64(encoded.rstrip(b"=") + b"==").decode()
     except ValueError:
         return False
+
+
+_CHECKS = {"url_password": _is_password, "aws_secret_key": _is_no_number, "basic_auth": _is_user_and_password}
+"""What a pattern alone can't tell."""
