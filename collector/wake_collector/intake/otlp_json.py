@@ -59,6 +59,8 @@ class _Resource[T](_Message):
 
 class _Request[T](_Message):
     resource_spans: tuple[_Resource[T], ...] = ()
+    # Unknown fields are ignored, so a request in protobuf's own spelling would be confirmed with nothing logged.
+    in_snake_case: tuple[msgspec.Raw, ...] = msgspec.field(default=(), name="resource_spans")
 
 
 # Not strict, since OTLP writes 64-bit integers, NaN and the infinities as strings.
@@ -77,6 +79,8 @@ def read_json(body: bytes) -> Spans:
             request = _decode_outline(_as_unicode(body))
         except _FAULTS as error:
             raise BadRequest(f"the body is not an OTLP trace request in JSON: {error}") from None
+    if request.in_snake_case:
+        raise BadRequest("OTLP's JSON names its fields in camel case: resourceSpans, not resource_spans")
     encoded: list[Any] = [
         span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans
     ]
@@ -97,10 +101,17 @@ def _as_unicode(text: bytes) -> bytes:
 
 
 def _span(span: _Span) -> Span:
-    ids = span.trace_id.lower(), span.span_id.lower()
-    times = span.start_time_unix_nano, span.end_time_unix_nano
-    event = Event(span.name or "", *ids, *times, {}, None, (span.parent_span_id or "").lower())
-    return checked(event, [(pair.key, pair.value.string_value or _plain(pair.value, 0)) for pair in span.attributes])
+    event = Event(
+        span.name or "",
+        span.trace_id.lower(),
+        span.span_id.lower(),
+        span.start_time_unix_nano,
+        span.end_time_unix_nano,
+        {pair.key: pair.value.string_value or _plain(pair.value, 0) for pair in span.attributes},
+        None,
+        (span.parent_span_id or "").lower(),
+    )
+    return checked(event, len(span.attributes))
 
 
 def _plain(value: _Value, depth: int) -> Any:

@@ -90,9 +90,10 @@ def _fields(message: bytes, number: int) -> list[bytes]:
 
 def _span(span: trace_pb2.Span) -> Span:
     ids = span.trace_id.hex(), span.span_id.hex()
-    event = Event(span.name, *ids, span.start_time_unix_nano, span.end_time_unix_nano, {})
+    attributes = {pair.key: pair.value.string_value or _plain(pair.value, 0) for pair in span.attributes}
+    event = Event(span.name, *ids, span.start_time_unix_nano, span.end_time_unix_nano, attributes)
     event.parent_span_id = span.parent_span_id.hex()
-    return checked(event, [(pair.key, pair.value.string_value or _plain(pair.value, 0)) for pair in span.attributes])
+    return checked(event, len(span.attributes))
 
 
 def _plain(value: AnyValue, depth: int) -> Any:

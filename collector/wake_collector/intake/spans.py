@@ -1,8 +1,6 @@
 """A request's spans as events, whichever encoding they came in."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -45,11 +43,10 @@ class Spans(msgspec.Struct, frozen=True):
     unreadable: list[str]
 
 
-def checked(event: Event, pairs: Sequence[tuple[str, Any]]) -> Span:
-    """`event` with `pairs` as its attributes and payload."""
-    flaw = None
-    attributes = event.attributes = dict(pairs)
-    if len(attributes) != len(pairs):
+def checked(event: Event, pairs_sent: int) -> Span:
+    """`event` with its payload taken out of its attributes."""
+    flaw, attributes = None, event.attributes
+    if len(attributes) != pairs_sent:
         flaw = "it repeats an attribute"
     if PAYLOAD in attributes:
         payload = attributes.pop(PAYLOAD)
@@ -60,7 +57,7 @@ def checked(event: Event, pairs: Sequence[tuple[str, Any]]) -> Span:
     if not (_TRACE_ID.fullmatch(event.trace_id) and _SPAN_ID.fullmatch(event.span_id)):
         flaw = "its trace id is not 32 hex digits, or its span id not 16"
         event.trace_id = event.span_id = ""
-    if not _SPAN_ID.fullmatch(event.parent_span_id):
+    if event.parent_span_id and not _SPAN_ID.fullmatch(event.parent_span_id):
         event.parent_span_id = ""
     if not (0 <= event.start_ns < 1 << 63 and 0 <= event.end_ns < 1 << 63):
         flaw = "its times are out of range"

@@ -27,18 +27,17 @@ def _is_signed(key: str) -> bool:
     return key.startswith(("wake.", "gen_ai."))
 
 
-# The vocabulary's signed names are worked out once, since testing each name of each event costs more than encoding it.
-_USUAL = frozenset(name for name in vars(events).values() if isinstance(name, str) and _is_signed(name))
+# The vocabulary's names are worked out once, since testing each name of each event costs more than encoding it.
+_VOCABULARY = frozenset(name for name in vars(events).values() if isinstance(name, str))
+_SIGNED = frozenset(filter(_is_signed, _VOCABULARY))
 
 
 def signed_bytes(event: Event) -> bytes:
-    attributes = event.attributes.copy()
-    for key in attributes.keys() - _USUAL:
-        if not _is_signed(key):
-            del attributes[key]
-    for key, value in attributes.items():
-        if type(value) not in _PLAIN:
-            attributes[key] = _exact(value)
+    attributes = {
+        key: value if type(value) in _PLAIN else _exact(value)
+        for key, value in event.attributes.items()
+        if key in _SIGNED or (key not in _VOCABULARY and _is_signed(key))
+    }
     return encode_json(
         {
             "attributes": attributes,

@@ -5,7 +5,7 @@ copying one public folder over another gives the trust of both.
 """
 
 import re
-from base64 import b64decode
+from binascii import a2b_base64
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
@@ -139,7 +139,7 @@ class Trust:
         if not self.may_sign(capture, signer, has_svid=bool(certificate)):
             raise Untrusted(f"{signer or 'its unnamed signer'} is not listed as a signer of {capture!r} events")
         try:
-            raw = b64decode(signature, validate=True)
+            raw = a2b_base64(signature, strict_mode=True)
             if certificate:
                 self._key(signer, certificate, at_ns).key.verify(raw, message, ECDSA_SHA256)
             elif not (keys := [key for key in self._keys if key.name == signer]):

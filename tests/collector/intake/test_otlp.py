@@ -32,3 +32,8 @@ def test_damage_gives_spans_or_a_clear_error(write, read, at, dropped, added):
     body = write(make_event(attributes={"wake.list": [1, 2.5, {"a": True}]}))
     with contextlib.suppress(BadRequest):
         assert all(isinstance(span, Span) for span in read(body[:at] + added + body[at + dropped :]).read)
+
+
+def test_json_in_protobufs_spelling_is_refused_rather_than_taken_as_empty():
+    with pytest.raises(BadRequest, match="resourceSpans, not resource_spans"):
+        read_json(b'{"resource_spans": [{"scope_spans": [{"spans": [{}]}]}]}')
