@@ -37,7 +37,7 @@ async def run_collector(config: Config, *, standby: bool) -> None:
     """Returns after SIGINT or SIGTERM, once every request under way is answered."""
     settings, location = config.collector, config.log.location(config.home)
     key = keys.collector_signer(config.home)
-    ledger = Ledger(open_storage(location), keys.log_signer(config.home), config.home / "collector")
+    ledger = Ledger(open_storage(location), keys.log_signer(config.home), config.home)
     trust = LiveTrust(config.home / "public")
     if not trust.current.knows(key.verifier):
         raise TrustError(f"{config.home / 'public' / COLLECTOR_VKEY} lacks this collector's key. Run `wake init`")

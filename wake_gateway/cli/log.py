@@ -117,12 +117,13 @@ def _with_defaults(target: str | None, trust: Path | None, config_path: str | No
     """The log, the folder to trust, and for one's own log the collector's note of its last checkpoint."""
     if target and trust:
         return target, trust, None
+    from wake_collector.log.anchor import anchor_in
     from wake_gateway.config.file import find_config, load_config
 
     if target and not find_config(config_path).exists():
         raise WakeError("name the folder of public keys with --trust: a log can't vouch for itself")
     config = load_config(config_path)
-    anchor = None if target else config.home / "collector" / "last-checkpoint"
+    anchor = None if target else anchor_in(config.home)
     return target or config.log.location(config.home), trust or config.home / "public", anchor
 
 

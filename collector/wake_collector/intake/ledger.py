@@ -12,6 +12,7 @@ from wake_collector.errors import WakeError
 from wake_collector.intake import metrics
 from wake_collector.intake.notary import Judged
 from wake_collector.intake.seen import NewerFormat, Seen
+from wake_collector.log.anchor import anchor_in
 from wake_collector.log.errors import LogBusy, LogDamaged, LogError
 from wake_collector.log.note import NoteSigner
 from wake_collector.log.reader import LogReader
@@ -29,14 +30,14 @@ class Unavailable(WakeError):
 
 
 class Ledger:
-    """`problem` is why it can't log, else None. `folder` holds what it keeps beside the log."""
+    """`problem` is why it can't log, else None. `home` is the .wake folder."""
 
-    def __init__(self, storage: Storage, signer: NoteSigner, folder: Path) -> None:
+    def __init__(self, storage: Storage, signer: NoteSigner, home: Path) -> None:
         self.problem: str | None = "it is starting"
         self.size = 0
         self._storage = storage
         self._signer = signer
-        self._folder = folder
+        self._anchor = anchor_in(home)
         self._held: tuple[LogWriter, Seen] | None = None
         self._waiting: list[tuple[Sequence[Judged], asyncio.Future[list[Judged]]]] = []
         self._wanted = asyncio.Event()
@@ -133,11 +134,11 @@ class Ledger:
         return is_new
 
     def _hold(self) -> None:
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        writer = LogWriter(self._storage, self._signer, anchor=self._folder / "last-checkpoint")
+        self._anchor.parent.mkdir(mode=0o700, exist_ok=True)
+        writer = LogWriter(self._storage, self._signer, self._anchor)
         try:
             reader = LogReader(self._storage, self._signer.verifier)
-            self._held = writer, Seen(self._folder / "seen.db", reader, writer.checkpoint)
+            self._held = writer, Seen(self._anchor.with_name("seen.db"), reader, writer.checkpoint)
         except BaseException:
             writer.close()
             raise

@@ -7,6 +7,11 @@ from wake_collector.log.checkpoint import MAX_CHECKPOINT_BYTES, Checkpoint, chec
 from wake_collector.log.note import NoteVerifier
 
 
+def anchor_in(home: Path) -> Path:
+    """Where a collector keeps it: outside the log, so that it outlives a log that is replaced."""
+    return home / "collector" / "last-checkpoint"
+
+
 def recall(anchor: Path, verifier: NoteVerifier) -> Checkpoint | None:
     if not anchor.is_file():
         return None
