@@ -40,6 +40,13 @@ for kind, names in {
     for name in names.split():
         sabotage(kind, name)
 """
+DIES_AS_IT_ANSWERS = """
+import os
+from wake_gateway.proxy.direct.relay import Relay
+from wake_gateway.proxy.stock.connection import Connection
+
+Relay.end = Connection.end = lambda *_: os._exit(1)
+"""
 BEFORE_THE_UPSTREAM = ["receive", "check", "admit", "read", "begin"]
 HOOKS_BEFORE = ["client_connected", "next_layer", "requestheaders", "request", "server_connected"]
 
@@ -86,6 +93,17 @@ def test_a_fault_in_any_step_refuses_the_call(tmp_path, upstream, adapter):
 
         (tmp_path / "fault").unlink()
         assert "secret" in outcome(stack)
+
+
+def test_a_refusal_is_on_disk_before_its_caller_hears_of_it(tmp_path, upstream):
+    addon = tmp_path / "addon.py"
+    addon.write_text(ADDON.read_text() + DIES_AS_IT_ANSWERS)
+    with Stack(tmp_path, crm(upstream, "callers = []"), addon=addon) as stack:
+        outcome(stack)
+        stack.gateway.wait(PATIENCE)
+        stack.start_gateway()
+
+        assert stack.events("denied", agent="support")
 
 
 @pytest.mark.parametrize("damage", ["edit", "delete"])

@@ -242,8 +242,7 @@ class Exchange:
     def close(self) -> None:
         """The last byte has left, or the caller has."""
         if not self.is_over:
-            self.is_over = True
-            self._gateway.untrack(self)
+            self._stop()
             try:
                 self._finish(None, "abandoned")
             except Exception:
@@ -252,24 +251,35 @@ class Exchange:
     def _deny(self, denial: Denial, status: int, *, is_cut: bool) -> None:
         conversation = self._open_conversation
         problem, attempts = Problem(status, denial.message, denial.causes), conversation.attempts()
-        self._end(conversation.ending(problem).explaining(problem))
+        ending = conversation.ending(problem).explaining(problem)
         metrics.count_denial(denial.causes[0], is_cut=is_cut)
-        if self._is_begun:
-            try:
-                conversation.cancel(denial)
-            finally:
-                self._finish(None, "cut")
-        elif not is_cut:
-            metrics.count_request(conversation.visit.route, "refused")
-        for attempt in attempts:
-            conversation.visit.record_denial(attempt, denial, is_cut=is_cut)
+        # The record comes first: a crash just after the caller was told would lose the denial, uncounted.
+        self._stop()
+        try:
+            if self._is_begun:
+                try:
+                    conversation.cancel(denial)
+                finally:
+                    self._finish(None, "cut")
+            elif not is_cut:
+                metrics.count_request(conversation.visit.route, "refused")
+            for attempt in attempts:
+                conversation.visit.record_denial(attempt, denial, is_cut=is_cut)
+        finally:
+            self._tell(ending)
 
     def _end(self, ending: Ending) -> None:
         if not self.is_over:
-            self.is_over = True
-            self._gateway.untrack(self)
-            can_say = not isinstance(self._passage, replies.AsItComes)
-            self._wire.end(ending if can_say else Ending(ending.reply))
+            self._stop()
+            self._tell(ending)
+
+    def _stop(self) -> None:
+        self.is_over = True
+        self._gateway.untrack(self)
+
+    def _tell(self, ending: Ending) -> None:
+        can_say = not isinstance(self._passage, replies.AsItComes)
+        self._wire.end(ending if can_say else Ending(ending.reply))
 
     def _finish(self, failure: Problem | None, outcome: str) -> None:
         if not self._is_begun:

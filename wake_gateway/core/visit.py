@@ -1,6 +1,7 @@
 """One identified request on its route: what every protocol's conversation works with."""
 
 from concurrent.futures import Future
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -10,7 +11,7 @@ from wake import events
 from wake.linking import Link, read_link
 from wake_gateway.brake.service import Brake
 from wake_gateway.brake.verdict import Call, Denial
-from wake_gateway.capture.events import Recorder, label
+from wake_gateway.capture.events import MAX_LABEL_BYTES, Recorder, label
 from wake_gateway.capture.payloads import Part, object_part, value_part
 from wake_gateway.core.ports import Network, Wire
 from wake_gateway.core.routes import Outgoing, Route, Site
@@ -18,6 +19,8 @@ from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols.codings import readable_offers
 from wake_gateway.protocols.http import MAX_CAUSES, Fields, Head, without
 from wake_gateway.protocols.paths import beneath
+
+_short_part = lru_cache(maxsize=1024)(value_part)
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -120,8 +123,13 @@ class Visit(msgspec.Struct, eq=False):
             "cut": is_cut or None,
             "recorded_as": attempt.recorded_as,
         }
-        parts = {key: value_part(value) for key, value in said.items() if value is not None}
+        parts = {key: _part_for(value) for key, value in said.items() if value is not None}
         if attempt.input is not None:
             parts["input"] = self.recorder.said(attempt.input)
         event = self.recorder.draft(events.DENIED, "denied", attempt.link, attributes)
         self.recorder.put(event, object_part(parts, mark=True))
+
+
+def _part_for(value: object) -> Part:
+    """A halt over many streams says the same few things of each."""
+    return _short_part(value) if isinstance(value, str) and len(value) <= MAX_LABEL_BYTES else value_part(value)
