@@ -9,7 +9,7 @@ from wake_gateway.config.values import Address, Duration, Name, Section
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FRAMING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade"}
-_HOST_PATTERN = re.compile(r"\*|(?:(?:\*\.)?[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
+_HOST_PATTERN = re.compile(r"(?:\*|(?:\*\.)?[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
 
 
 class GatewaySettings(Section, frozen=True):

@@ -76,3 +76,9 @@ def test_an_address_reads_back(ip, port):
     text = f"[{ip}]:{port}" if ip.version == 6 else f"{ip}:{port}"
 
     assert (str(Address(text)), Address(text).is_loopback) == (text, ip.is_loopback)
+
+
+def test_any_host_may_be_allowed_on_a_port_of_its_own(tmp_path):
+    (tmp_path / "wake.toml").write_text('[gateway]\nallow_hosts = ["*:8443"]')
+
+    assert load_config(tmp_path / "wake.toml").gateway.allow_hosts == ("*:8443",)
