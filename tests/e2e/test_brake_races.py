@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import shutil
 import signal
 import threading
@@ -13,13 +14,19 @@ import pytest
 
 from tests.support.ports import PATIENCE, wait_for
 from tests.support.postgres import Link, Postgres
-from tests.support.stack import Stack
+from tests.support.stack import ADDON, Stack
 from tests.support.upstream import Upstream, a2a_message, echo, tool_call
 from wake.quarantine import Quarantine
 
 CALLERS = 200
 NO_PAY = '[[flow.rules]]\nid = "no-pay"\ntools = ["pay"]\nforbid_origins = ["tool:fetch"]\n'
 BUDGET = 'id = "run"\nagents = ["billing"]\n[[budget]]\ntools = ["refund"]\ncalls = 10\n'
+# SIGSTOP mostly finds the loop waiting, and then its timers come first. Frozen in a callback, it sees sockets first.
+FREEZER = """
+import asyncio, pathlib, signal
+def running():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, pathlib.Path("thaw").read_bytes)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -47,21 +54,25 @@ def answer(request):
 
 
 def streaming_until(returned):
-    """The tool `stream` sends events for ever, and marks as late those that it sends once `returned` is set."""
+    """The tool `stream` sends events for ever, and marks as late those that it sends once `returned` is set.
+
+    So does `murmur`, in comments, which bring no origin for the brake to note.
+    """
 
     def script(request):
-        if request.json["params"].get("name") != "stream":
+        if (name := request.json["params"].get("name")) not in ("stream", "murmur"):
             return answer(request)
         request.begin()
         while not request.hung_up.wait(0.1):
-            request.event({"jsonrpc": "2.0", "method": "notifications/message", "params": {"late": returned.is_set()}})
+            said = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"late": returned.is_set()}}
+            request.chunk(f"{'data' if name == 'stream' else ''}: {json.dumps(said)}\n\n".encode())
         return None
 
     return script
 
 
 @contextmanager
-def gateways(folder, upstream, urls, lease="60s"):
+def gateways(folder, upstream, urls, lease="60s", **options):
     """One gateway for each state URL, joined as the docs say, with one collector."""
     toml = NO_PAY + f'[routes.crm]\nkind = "mcp"\nupstream = "{upstream.url}/mcp"\n'
     toml += "".join(f'[routes.{name}]\nkind = "a2a"\nupstream = "{upstream.url}/"\n' for name in ("relay", "payer"))
@@ -73,7 +84,7 @@ def gateways(folder, upstream, urls, lease="60s"):
                 text += f'[collector]\nlisten = "127.0.0.1:{stacks[0].ports["collector"]}"\n'
                 left_out = shutil.ignore_patterns("log", "spool", "collector")
                 shutil.copytree(stacks[0].home, folder / str(number) / ".wake", ignore=left_out)
-            stacks.append(running.enter_context(Stack(folder / str(number), text, collector=not stacks)))
+            stacks.append(running.enter_context(Stack(folder / str(number), text, collector=not stacks, **options)))
         yield stacks
 
 
@@ -185,14 +196,14 @@ def test_content_cannot_be_laundered(stacks, upstream):
     assert cause(last, headers("relay/fresh#2"), a2a_message(), "/a2a/payer") is None
     assert cause(first, headers("asker"), a2a_message(), "/a2a/payer") is None
     tainted = [headers(name) for name in ("reader/fresh#9", "relay", "payer", "asker")]
-    tainted.append(headers("delegate", subject="alice", via=["payer"]))
+    tainted.append(headers("delegate", subject="user-1", via=["payer"]))
 
     assert [cause(middle, each, tool_call("pay")) for each in tainted] == ["policy:no-pay"] * 5
     last.flush()
     last.kill_gateway()
     last.start_gateway()
     assert [cause(last, each, tool_call("pay")) for each in tainted] == ["policy:no-pay"] * 5
-    assert cause(last, headers("stranger", subject="alice"), tool_call("pay")) is None
+    assert cause(last, headers("stranger", subject="user-1"), tool_call("pay")) is None
     assert names_of(upstream).count("pay") == 2
     assert first.events("denied", agent="payer")[0].payload["origins"] == ["tool:fetch"]
 
@@ -218,9 +229,31 @@ def test_a_halt_reaches_the_sdk_and_outlasts_a_kill_but_a_lost_state_passes_noth
         assert {each["wake.brake.action"] for each in stack.events("brake", count=2)} == {"halt", "reset"}
 
 
+def test_a_call_that_no_budget_or_rule_concerns_is_answered_without_the_database(tmp_path, upstream, postgres):
+    with Link(postgres, postgres.database()) as link, gateways(tmp_path, upstream, [link.url]) as [stack]:
+        (stack.folder / "run.toml").write_text(BUDGET)
+        stack.wake("charter", "put", "run.toml")
+        headers, link.broken = stack.headers("billing"), True
+        with post(stack, headers, tool_call("lookup")) as reply:
+            assert b"lookup" in reply.read()
+        link.broken = False
+        # A message carries origins, so every flow rule concerns it.
+        stack.path.write_text(stack.path.read_text().replace(NO_PAY, ""))
+        stack.control("reload")
+        link.broken = True
+        with post(stack, headers, a2a_message(), "/a2a/relay") as reply:
+            assert json.load(reply)["result"]["message"]["parts"] == [{"text": "ok"}]
+        link.broken = False
+        assert {each["origin"] for each in stack.control("origins", agent="relay")} >= {"agent:billing", "tool:lookup"}
+
+
 def test_a_replica_that_is_cut_off_or_frozen_passes_nothing_after_a_halt(tmp_path, upstream, postgres):
-    url = postgres.database()
-    with Link(postgres, url) as link, gateways(tmp_path, upstream, [url, link.url], lease="2s") as (near, far):
+    url, freezer = postgres.database(), tmp_path / "freezer.py"
+    freezer.write_text(ADDON.read_text() + FREEZER)
+    with (
+        Link(postgres, url) as link,
+        gateways(tmp_path, upstream, [url, link.url], lease="2s", addon=freezer) as (near, far),
+    ):
         wait_for(lambda: cause(far, near.headers("rogue"), tool_call()) is None, "the second replica")
         link.broken = True
         halt = near.wake_json("halt", "rogue", "--force")
@@ -231,15 +264,16 @@ def test_a_replica_that_is_cut_off_or_frozen_passes_nothing_after_a_halt(tmp_pat
 
         returned = threading.Event()
         upstream.script = streaming_until(returned)
-        with post(far, near.headers("other"), tool_call("stream")) as stream, ThreadPoolExecutor(1) as pool:
+        with post(far, near.headers("other"), tool_call("murmur")) as stream, ThreadPoolExecutor(1) as pool:
             stream.readline()
-            far.gateway.send_signal(signal.SIGSTOP)
-            assert "lost its lease" in near.wake("halt", "other", "--force").stdout
-            returned.set()
-            waiting = pool.submit(cause, far, near.headers("other"), tool_call("late"))
-            # Late bytes gather at the frozen replica's sockets.
-            time.sleep(0.3)
-            far.gateway.send_signal(signal.SIGCONT)
+            os.mkfifo(far.folder / "thaw")
+            far.gateway.send_signal(signal.SIGUSR1)
+            with (far.folder / "thaw").open("wb"):
+                assert "lost its lease" in near.wake("halt", "other", "--force").stdout
+                returned.set()
+                waiting = pool.submit(cause, far, near.headers("other"), tool_call("late"))
+                # Late bytes gather at the frozen replica's sockets.
+                time.sleep(0.3)
             assert waiting.result() is not None
             assert b'"late": true' not in stream.read()
     assert "late" not in names_of(upstream)

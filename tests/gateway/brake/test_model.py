@@ -193,7 +193,10 @@ def test_the_brake_agrees_with_the_model(request, url):
         for place, rule in enumerate(rules):
             text += f'[[flow.rules]]\nid = "r{place}"\n' + "".join(f"{k} = {json.dumps(v)}\n" for k, v in rule.items())
         model, began = Model(rules), time.time()
-        clock = mock.Mock(side_effect=lambda: began + model.now)
+
+        def clock():
+            return began + model.now
+
         with tempfile.TemporaryDirectory() as folder, mock.patch("time.time", clock):
             config = configure(Path(folder), text, url and request.getfixturevalue("postgres").database())
             with mock.patch.object(service, "time", clock):
