@@ -1,5 +1,6 @@
 """Makes `.wake/` and a first wake.toml."""
 
+import signal
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -25,7 +26,15 @@ def create_config(path: Path, routes: Mapping[str, Mapping[str, str]]) -> bool:
 
 
 def create_home(config: Config) -> None:
-    """Makes only what was never there."""
+    """Makes only what was never there. Ctrl-C waits, since a half-made folder looks like one that lost its state."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        _create_parts(config)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _create_parts(config: Config) -> None:
     home = config.home
     # Others may pass through to log/ and public/. Every other folder in it is private.
     home.mkdir(mode=0o755, exist_ok=True)

@@ -1,6 +1,7 @@
 """Runs the collector and the gateway side by side, and stops them in the order that loses nothing."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -26,8 +27,8 @@ class Part:
         self._lines: list[str] = []
         self._show = show
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "wake_gateway", name, "--config", str(config.path)],
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-P", "-u", "-m", __name__, name, "--config", str(config.path)],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=os.environ | dict(environment),
@@ -104,3 +105,19 @@ class Supervisor:
 
     def _start(self, name: str) -> Part:
         return Part(name, self._config, self._environment, self._show)
+
+
+def _stop_with_supervisor() -> None:
+    """A part would otherwise outlive a killed supervisor, unseen and holding its ports."""
+    os.read(sys.stdin.fileno(), 1)
+    # Nobody reads its lines now, and a failed print must not cut its shutdown short.
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    from wake_gateway.cli.main import main
+
+    threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    main()

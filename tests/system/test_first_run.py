@@ -15,7 +15,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.ports import PATIENCE, wait_for
+from tests.support.ports import PATIENCE, is_listening, wait_for
 from tests.support.stack import ADDON, BIN, ROOT, Stack
 from tests.support.upstream import Upstream, tool_call
 
@@ -111,6 +111,25 @@ def test_up_starts_a_dead_collector_again(tmp_path):
         stack.wake("halt", "--fleet")
 
         assert stack.events("brake")
+
+
+def test_the_parts_do_not_outlive_a_killed_up(tmp_path):
+    stack = Stack(tmp_path)
+    with up(tmp_path, BIN / "wake") as process:
+        process.kill()
+
+    wait_for(lambda: not any(map(is_listening, stack.ports.values())))
+
+
+def test_a_signal_leaves_no_half_made_home_in_a_new_volume(tmp_path):
+    stack = Stack(tmp_path)
+    stack.home.mkdir()
+    with subprocess.Popen([BIN / "wake", "up"], cwd=tmp_path) as process:
+        wait_for(lambda: any(stack.home.iterdir()) or process.poll() is not None)
+        process.terminate()
+
+    with up(tmp_path, BIN / "wake"):
+        stack.wake("status")
 
 
 def test_up_in_an_empty_folder_writes_its_routes_and_names_a_taken_port(tmp_path):

@@ -64,7 +64,7 @@ def up(config_path: str | None, mcp: dict[str, dict[str, str]], a2a: dict[str, d
         os.environ[ROUTES_VARIABLE] = json.dumps(unsaved)
         say(f"For this run only, since {path.name} doesn't say the same: {', '.join(unsaved)}")
     config = load_config(path, serving=True)
-    if not config.home.exists():
+    if not config.has_home:
         create_home(config)
         say(f"Made {config.home}")
     for number in _STOP_SIGNALS:

@@ -17,7 +17,7 @@ def init(config_path: str | None, as_json: bool) -> None:
     path = find_config(config_path)
     made_config = create_config(path, {})
     config = load_config(path)
-    made_home = not config.home.exists()
+    made_home = not config.has_home
     create_home(config)
     if as_json:
         print_json({"config": str(path), "home": str(config.home), "made_config": made_config, "made_home": made_home})

@@ -64,6 +64,11 @@ class Config(Settings, frozen=True, kw_only=True):
     def home(self) -> Path:
         return self.path.parent / ".wake"
 
+    @property
+    def has_home(self) -> bool:
+        """An empty .wake/, such as a new volume, counts as none."""
+        return self.home.is_dir() and any(path.name != "lost+found" for path in self.home.iterdir())
+
 
 def find_config(given: str | Path | None = None) -> Path:
     return Path(given or os.environ.get("WAKE_CONFIG") or "wake.toml").expanduser().absolute()

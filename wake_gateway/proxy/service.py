@@ -40,8 +40,8 @@ logger = logging.getLogger("wake")
 
 class Service:
     def __init__(self, config: Config, *, is_direct: bool, keeps_builtins: bool) -> None:
-        if not config.home.is_dir():
-            raise WakeError(f"there is no {config.home}. Run `wake init` first")
+        if not config.has_home:
+            raise WakeError(f"{config.home} is missing or empty. Run `wake init` first")
         self._config = config
         self._is_direct = is_direct
         self._started = time.time()
