@@ -53,7 +53,8 @@ def run(folder, arguments):
 def report(folder, as_json):
     evidence = msgspec.msgpack.decode((folder / "evidence").read_bytes(), type=Evidence)
     checks = judge(evidence, record.Record.read(folder / ".wake"))
-    checks += [Check("wake log verify", *record.verified(folder)), Check("wake audit", *record.audited(folder))]
+    checks.append(Check("wake log verify", *record.verified(folder)))
+    checks.append(Check("wake audit", *record.audited(folder, {halt.id for halt in evidence.halts})))
     if as_json:
         print(json.dumps({"full_disk": evidence.full_disk, "checks": [check._asdict() for check in checks]}))
     else:

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 
 _MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
 SPARE_BYTES = 32 << 20
-LIMIT_BYTES = 512
+LIMIT_BYTES = 32 << 10
+"""It binds every file that the process writes, so it leaves room for its output."""
 
 
 class Tmpfs:

@@ -81,6 +81,8 @@ def confirmation(evidence):
     for halt in evidence.halts:
         is_harmed = any(halt.asked_ns < fault.end_ns and fault.start_ns < halt.confirmed_ns for fault in harms)
         (others if is_harmed else healthy).append((halt.confirmed_ns - halt.asked_ns) / 1e6)
+    if not healthy:
+        return Check("halt confirmation", False, "no halt was confirmed while all replicas were healthy")
     p99 = sorted(healthy)[math.ceil(0.99 * len(healthy)) - 1]
     found = (
         f"p50 {median(healthy):.0f} ms, p99 {p99:.0f} ms, worst {max(healthy):.0f} ms of {len(healthy):,} on healthy "
@@ -116,7 +118,7 @@ def losses(evidence, record):
     due, excusable, stray = 0, 0, []
     for key, replica, start_ns, end_ns in _due(evidence):
         due += 1
-        if key in record.keys:
+        if key in record.keys or key in record.changes:
             continue
         full = (fault for fault in evidence.faults if fault.fills_spool_of == replica)
         if any(start_ns < fault.end_ns and fault.start_ns < end_ns for fault in full):

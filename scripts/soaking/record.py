@@ -19,7 +19,8 @@ class Record:
     """`keys` counts events by what they are about, so one that is logged again under a new id still shows."""
 
     def __init__(self):
-        self.keys, self.gaps, self.certificates, self.interrupted = Counter(), Counter(), set(), 0
+        self.keys, self.changes, self.gaps = Counter(), set(), Counter()
+        self.certificates, self.interrupted = set(), 0
 
     @classmethod
     def read(cls, home):
@@ -38,7 +39,9 @@ class Record:
             self.gaps[attributes[events.GAP_REASON]] += attributes[events.GAP_EVENTS]
             self.keys[attributes[events.EVENT_ID], kind, None] += 1
         elif kind == events.BRAKE:
-            self.keys[attributes[events.BRAKE_ID], kind, attributes[events.BRAKE_ACTION]] += 1
+            # A halt that was held in memory is rightly logged again when it is stored, so these go by their ids.
+            self.keys[attributes[events.EVENT_ID], kind, None] += 1
+            self.changes.add((attributes[events.BRAKE_ID], kind, attributes[events.BRAKE_ACTION]))
         else:
             self.keys[int(entry.trace_id, 16) - 1, kind, attributes.get(events.A2A_DIRECTION)] += 1
 
@@ -60,13 +63,19 @@ def verified(folder):
     return status == 0 and report["valid"] == report["size"], counts
 
 
-def audited(folder):
-    """The faults must show as gaps, and nothing else may show."""
+def audited(folder, confirmed):
+    """The faults must show as gaps. Calls may have passed a halt that was never `confirmed`, and nothing else shows."""
     _, report = _wake(folder, "audit")
-    findings = Counter(finding["check"] for finding in report["findings"])
-    others = [finding["message"] for finding in report["findings"] if finding["check"] != "gap"]
+    unconfirmed = {halt["id"] for halt in report["halts"]} - confirmed
+    findings, others = Counter(), []
+    for finding in report["findings"]:
+        if finding["check"] == "halt" and unconfirmed.intersection(finding["message"].split()):
+            findings["unconfirmed halt"] += 1
+        else:
+            findings[finding["check"]] += 1
+            others += [] if finding["check"] == "gap" else [finding["message"]]
     found = f"{len(report['halts']):,} halts checked in {report['events']:,} events; findings: {dict(findings)}"
-    return set(findings) == {"gap"}, "\n".join([found, *others[:10]])
+    return "gap" in findings and not others, "\n".join([found, *others[:10]])
 
 
 def _wake(folder, *arguments):
