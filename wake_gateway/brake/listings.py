@@ -58,12 +58,16 @@ class Listings:
     async def origins(self, operator: str, agent: str | None = None) -> list[OriginReport]:
         await self._board()
         origins = self._brake.origins
-        await origins.flush()
+        try:
+            await origins.flush()
+        except StateError:
+            if self._brake.store.shared:
+                raise
 
         def look() -> list[OriginReport]:
             reports = [
                 OriginReport(holder, name, None if name == EVERY else route, until, route if name == EVERY else None)
-                for holder, held in origins.stored(None if agent is None else [holder_of(agent)]).items()
+                for holder, held in origins.listed(None if agent is None else holder_of(agent)).items()
                 for (route, name), stored in held.items()
                 if (until := origins.expiry(holder, (route, name), stored)) > time.time()
             ]

@@ -158,6 +158,15 @@ class Origins:
             found.setdefault(holder, {})[route, name] = until
         return found
 
+    def listed(self, holder: str | None) -> dict[str, dict[Origin, float]]:
+        """Blocks. What is stored, and what waits for room on the disk."""
+        unwritten = self._unwritten.copy()
+        found = self.stored(None if holder is None else [holder])
+        for name, origin, note in unwritten.values():
+            if holder in (None, name):
+                found.setdefault(name, {})[origin] = note.until
+        return found
+
     def expiry(self, holder: str, origin: Origin, stored: float) -> float:
         """When a stored note really ends, as far as this process knows."""
         holding = None if self._store.shared else self._holdings.get(holder)

@@ -198,6 +198,7 @@ async def test_a_full_disk_stops_only_content_that_a_rule_minds(tmp_path, monkey
                 await gateway.read("billing", "fetch")
         assert 1 <= caplog.text.count(f"Wake stopped a call: the disk of {tmp_path} is full") < 3
         assert [each.agent for each in await gateway.listings.agents(OPERATOR)] == ["billing"]
+        assert [each.origin for each in await gateway.listings.origins(OPERATOR, "billing")] == ["tool:lookup"]
         monkeypatch.undo()
         await gateway.restart()
         assert [each.origin for each in await gateway.listings.origins(OPERATOR)] == ["tool:lookup"]
