@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
     from wake_collector.provenance.lines import Line
     from wake_gateway.config.file import Config
 
-# Catching up with fewer events than this is too quick to be worth a word.
-_QUIET_EVENTS = 10_000
+# Catching up is worth a word once it has taken this long. A terminal's line is then redrawn, and a file gets more.
+_QUIET_SECONDS = 1.0
+_REDRAW_SECONDS = 0.2
+_REPEAT_SECONDS = 10.0
 _STYLES: dict[str, dict[str, Any]] = {
     "faint": {"dim": True},
     "strong": {"bold": True},
@@ -120,7 +123,7 @@ def configured_index(config_path: str | None) -> "Index":
 def open_index(config: "Config") -> "Index":
     from wake_collector.provenance.index import Index
 
-    return Index(config.home, config.log.location(config.home), _tell_progress)
+    return Index(config.home, config.log.location(config.home), _Progress())
 
 
 def print_why(index: "Index", event: str, *, whole: bool = False) -> None:
@@ -143,6 +146,22 @@ def print_lines(lines: Iterable["Line"]) -> None:
         )
 
 
-def _tell_progress(stage: str, done: int, total: int) -> None:
-    if total >= _QUIET_EVENTS and sys.stderr.isatty():
-        click.echo(f"\r\x1b[K{stage}: {done:,} of {total:,}" if done < total else "\r\x1b[K", nl=False, err=True)
+class _Progress:
+    def __init__(self) -> None:
+        self._is_terminal = sys.stderr.isatty()
+        self._due: float | None = None
+        self._is_drawn = False
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if done >= total:
+            if self._is_drawn:
+                click.echo("\r\x1b[K", nl=False, err=True)
+            self._due, self._is_drawn = None, False
+        elif self._due is None:
+            self._due = now + (_QUIET_SECONDS if self._is_terminal else _REPEAT_SECONDS)
+        elif now >= self._due:
+            line = f"{stage}: {done:,} of {total:,}"
+            click.echo(f"\r\x1b[K{line}" if self._is_terminal else line, nl=not self._is_terminal, err=True)
+            self._due = now + (_REDRAW_SECONDS if self._is_terminal else _REPEAT_SECONDS)
+            self._is_drawn = self._is_terminal

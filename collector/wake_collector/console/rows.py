@@ -67,7 +67,7 @@ def detail_of(record: Record) -> Detail:
         problem=record.problem,
         seconds=(record.end_ns - record.start_ns) / 1e9,
         redacted=record.texts(events.PAYLOAD_REDACTED),
-        attributes=[(key, _text(value)) for key, value in sorted(record.attributes.items())],
+        attributes=[(key, _text(value)) for key, value in record.signed_attributes.items()],
         fields=fields[:MOST_FIELDS],
         has_more_fields=len(fields) > MOST_FIELDS,
         payload=None if record.payload is None else json.dumps(record.payload),

@@ -1,12 +1,16 @@
 """Checks of what passed through the fleet: memory labels, credentials and tool listings."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 
 from wake import events
 from wake_collector.provenance.finding import Finding, Payloads, finding
 from wake_collector.provenance.logged import Logged, load, select
 from wake_collector.provenance.text import fields, flatten, items, shorten, string
+
+# The process that wrote an entry may send its events later than the one that read it.
+WRITE_GRACE_NS = 15 * 1_000_000_000
 
 
 def check_memory(database: sqlite3.Connection, since_ns: int) -> Iterator[Finding]:
@@ -20,6 +24,8 @@ def check_memory(database: sqlite3.Connection, since_ns: int) -> Iterator[Findin
             continue
         for name in event.texts(events.PARENTS) if is_read else filter(None, [event.text(events.MEMORY_ROLLBACK_TO)]):
             write = next(select(database, "WHERE id = ? AND standing = 1", name), None)
+            if write is None and time.time_ns() - event.end_ns < WRITE_GRACE_NS:
+                continue
             if fault := _label_fault(event, write):
                 yield finding("memory", f"{did}, whose label {fault}", event, *filter(None, [write]))
             elif write and write.agent != event.agent and (kinds := event.texts(events.PAYLOAD_REDACTED)):

@@ -1,6 +1,7 @@
 """Checks that the log holds no covered call from the time when a halt stood."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -11,6 +12,10 @@ from wake_collector.provenance.finding import Finding, Payloads, finding
 from wake_collector.provenance.logged import LATEST_NS, Logged, select
 from wake_collector.provenance.steps import SKEW_NS
 from wake_collector.provenance.text import fields, strings
+
+# A lift is logged only once every replica has it, which can take a lease, while the calls that it let through are
+# logged at once. So a call is held against a halt with no lift in the log only when it is this old.
+LIFT_GRACE_NS = 65 * 1_000_000_000
 
 _BY_GATEWAY = "problem IS NULL AND capture = 'proxy'"
 
@@ -26,6 +31,8 @@ class HaltCheck(msgspec.Struct):
     """None while it stands."""
     refused: int = 0
     passed: int = 0
+    unsettled: int = 0
+    """Covered calls that are so new that a lift before them may still be on its way to the log."""
 
     def covers(self, call: Logged, under: set[str]) -> bool:
         hidden = bool(self.agents) and call.attributes.get(events.TOKEN_ACTORS_CUT) is True
@@ -36,7 +43,8 @@ def check_halts(
     database: sqlite3.Connection, payloads: Payloads, since_ns: int
 ) -> tuple[list[HaltCheck], list[Finding]]:
     changes = list(select(database, f"WHERE kind = 'brake' AND {_BY_GATEWAY} ORDER BY start_ns"))
-    halts = [(event, _check(event, fields(payload), changes)) for event, payload in payloads(_made(changes))]
+    ends = [each for each in changes if each.name in ("lift", "reset")]
+    halts = [(event, _check(event, fields(payload), ends)) for event, payload in payloads(_made(changes))]
     halts = sorted((each for each in halts if (each[1].until_ns or LATEST_NS) >= since_ns), key=lambda e: e[1].from_ns)
     if not halts:
         return [], []
@@ -54,7 +62,9 @@ def check_halts(
 
 
 def _made(changes: list[Logged]) -> list[Logged]:
-    return [each for each in changes if each.name == "halt"]
+    """A halt that the state would not take at first is logged again when it does, and has stood since the first."""
+    made = {each.text(events.BRAKE_ID): each for each in reversed(changes) if each.name == "halt"}
+    return sorted(made.values(), key=lambda each: each.index)
 
 
 def _check(event: Logged, order: object, changes: list[Logged]) -> HaltCheck:
@@ -71,6 +81,7 @@ def _check(event: Logged, order: object, changes: list[Logged]) -> HaltCheck:
 
 def _breaches(database: sqlite3.Connection, halts: list[tuple[Logged, HaltCheck]], since_ns: int) -> Iterator[Finding]:
     last_ns = max(halt.until_ns or LATEST_NS for _, halt in halts)
+    settled_ns = time.time_ns() - LIFT_GRACE_NS
     waiting = halts[::-1]
     standing: list[tuple[Logged, HaltCheck]] = []
     for call in select(
@@ -85,9 +96,14 @@ def _breaches(database: sqlite3.Connection, halts: list[tuple[Logged, HaltCheck]
         standing = [each for each in standing if call.start_ns < (each[1].until_ns or LATEST_NS)]
         under = {part for name in (call.agent, call.actor, *call.texts(events.UNDER)) for part in names_under(name)}
         for event, halt in standing:
-            if halt.covers(call, under) and not _is_clock_error(database, call, event, halt):
+            if not halt.covers(call, under) or _is_clock_error(database, call, event, halt):
+                continue
+            if halt.until_ns is None and call.start_ns > settled_ns:
+                halt.unsettled += 1
+            else:
                 halt.passed += 1
-                what = call.name or f"a message to {call.agent}"
+                is_reply = call.text(events.A2A_DIRECTION) == "reply"
+                what = call.name or f"a {'reply' if is_reply else 'message'} to {call.agent}"
                 yield finding("halt", f"{call.actor}'s call went through while {halt.id} stood: {what}", call, event)
 
 

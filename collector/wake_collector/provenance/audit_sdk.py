@@ -1,19 +1,18 @@
-"""Compares the tool calls that the gateway saw with what the agents' SDKs reported."""
+"""Compares the tool calls and messages that the gateway saw with what the agents' SDKs reported."""
 
 import sqlite3
 import time
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
 from wake import events
 from wake_collector.provenance.finding import Finding, Payloads, finding
 from wake_collector.provenance.logged import Logged, as_list, select
-from wake_collector.provenance.passage import canonical, same_tool
-from wake_collector.provenance.speech import arguments_of, read_payload
+from wake_collector.provenance.passage import same_tool
+from wake_collector.provenance.reported import Account, account_of, other_arguments, other_result
 from wake_collector.provenance.steps import SKEW_NS, scope_of
-from wake_collector.provenance.text import fields, flatten, shorten
 
 SECOND_NS = 1_000_000_000
 # An agent counts as using the SDK for this long after a step that the SDK reported.
@@ -36,41 +35,29 @@ def check_sdks(database: sqlite3.Connection, payloads: Payloads, since_ns: int) 
     found = list(
         select(
             database,
-            """WHERE problem IS NULL AND agent IN (SELECT value FROM json_each(?)) AND end_ns >= ?
-            AND (+kind IN ('tool_call', 'denied') OR (capture = 'sdk' AND +kind = 'model_call'))""",
+            """WHERE problem IS NULL AND actor IN (SELECT value FROM json_each(?)) AND end_ns >= ?
+            AND (+kind IN ('tool_call', 'denied') OR +kind = iif(capture = 'sdk', 'model_call', 'agent_message'))""",
             as_list(name for name in names if scope_of(name) in scopes),
             since_ns - ACTIVE_NS,
         )
     )
-    arguments = {
-        event.index: _arguments(event, payload)
+    accounts = {
+        event.index: account_of(event, payload)
         for event, payload in payloads([e for e in found if e.kind == events.TOOL_CALL])
     }
     by_scope = defaultdict(list)
     for event in found:
-        by_scope[scope_of(event.agent)].append(event)
+        by_scope[scope_of(event.actor)].append(event)
     for own in by_scope.values():
-        yield from _Comparison(database, own, arguments).findings(since_ns)
-
-
-def _arguments(event: Logged, payload: object) -> dict[str, str] | None:
-    """None when the event doesn't say, as when its payload was withheld or cut short."""
-    given = arguments_of({events.CAPTURE: event.capture}, fields(payload).get("input"))
-    given = read_payload(given.encode(errors="replace")) if isinstance(given, str) else given
-    try:
-        return {key: flatten(canonical(each)) for key, each in given.items()} if isinstance(given, dict) else None
-    except RecursionError:
-        return None
+        yield from _Comparison(database, own, accounts).findings(since_ns)
 
 
 class _Comparison:
     """One agent's reports, and its calls."""
 
-    def __init__(
-        self, database: sqlite3.Connection, own: list[Logged], arguments: dict[int, dict[str, str] | None]
-    ) -> None:
+    def __init__(self, database: sqlite3.Connection, own: list[Logged], accounts: dict[int, Account]) -> None:
         self._database = database
-        self._arguments = arguments
+        self._accounts = accounts
         reported = sorted((each for each in own if each.capture == events.BY_SDK), key=lambda each: each.start_ns)
         self._active = [each.start_ns for each in reported]
         self._heard_ns = max((each.end_ns for each in reported), default=0)
@@ -80,6 +67,10 @@ class _Comparison:
         self._short = [each for each in self._reports if each.end_ns - each.start_ns <= LONG_STEP_NS]
         self._starts = [each.start_ns for each in self._short]
         self._calls = sorted(filter(_is_plain_call, own), key=lambda each: each.start_ns)
+        self._messages = [each for each in own if each.from_gateway and each.text(events.A2A_DIRECTION) == "message"]
+        self._named = Counter(name for each in self._calls for name in each.texts(events.PARENTS))
+        refusals = (each for each in own if each.from_gateway and each.kind == events.DENIED)
+        self._cut = {name for each in refusals for name in each.texts(events.PARENTS)}
         self._tools = {each.name for each in self._calls}
         self._taken: set[int] = set()
 
@@ -92,11 +83,12 @@ class _Comparison:
             if call.end_ns < since_ns:
                 continue
             if report and not self._is_waiting(call, report):
-                yield finding(
-                    "sdk", f"{call.agent} called {call.name} with {self._difference(call, report)}", call, report
-                )
+                yield finding("sdk", f"{call.agent} called {call.name} {self._difference(call, report)}", call, report)
             elif not report and (message := self._omission(call)):
                 yield finding("sdk", message, call)
+        for sent in self._messages:
+            if sent.end_ns >= since_ns and (message := self._omission(sent)):
+                yield finding("sdk", message, sent)
 
     def _pair(self, call: Logged, *, exactly: bool) -> Logged | None:
         linked = self._linked(call)
@@ -122,19 +114,22 @@ class _Comparison:
         )
 
     def _difference(self, call: Logged, report: Logged) -> str:
-        """Frameworks add and drop arguments on the way, so only those on both sides are compared."""
-        seen, said = self._arguments.get(call.index) or {}, self._arguments.get(report.index) or {}
-        return ", ".join(
-            f"{flatten(key)} = {shorten(seen[key], 60)}, but its SDK reported {shorten(said[key], 60)}"
-            for key in seen
-            if key in said and seen[key].lower() != said[key].lower()
-        )
+        seen, said = (self._accounts.get(each.index, Account()) for each in (call, report))
+        if arguments := other_arguments(seen, said):
+            return f"with {arguments}"
+        # A cut call's result never reached the agent, and a step that made several calls has one result for all.
+        if call.id in self._cut or call.attributes.get(events.CALL_OK) is not True or self._named[report.id] > 1:
+            return ""
+        if report.kind == events.DENIED:
+            return "and got a result, but its SDK reported a refusal"
+        return f"and got {result}" if (result := other_result(seen, said)) else ""
 
     def _omission(self, call: Logged) -> str | None:
         before = bisect_right(self._active, call.end_ns)
         if not before or self._active[before - 1] < call.start_ns - ACTIVE_NS:
             return None
         linked = self._linked(call)
+        deed = f"{call.actor} called {call.name}" if call.name else f"{call.actor} messaged {call.agent}"
         around = linked or [each for each in self._during(call, SKEW_NS) if each.start_ns <= call.start_ns + SKEW_NS]
         for report in around:
             # A tool of the agent's own may call others. One that the gateway serves under that name does not.
@@ -142,10 +137,10 @@ class _Comparison:
                 if linked or report.index not in self._taken:
                     return None
             elif linked:
-                return f"{call.agent} called {call.name}, but its SDK reported a call to {report.name}"
+                return f"{deed}, but its SDK reported a call to {report.name}"
         if self._is_waiting(call, None) or self._has_other_parent(call):
             return None
-        return f"{call.agent} called {call.name}, and its SDK reported no such call"
+        return f"{deed}, and its SDK reported {'no such call' if call.name else 'no step that sent it'}"
 
     def _is_waiting(self, call: Logged, report: Logged | None) -> bool:
         """Whether the call's own report may yet come."""

@@ -70,10 +70,13 @@ class Carried:
         return source.streams or source.age_ns(step) >= -SKEW_NS
 
     def _read_by(self, writer: Step) -> Iterator[Match]:
-        """What a model wrote came from its own conversation, or from nothing that the gateway saw."""
+        """What a model wrote came from its own conversation, or from nothing that the gateway saw.
+
+        The descriptions of an agent's tools are part of every conversation.
+        """
         thread = self._steps.thread(writer)
         for source in self._inputs:
-            if self._was_read(source, thread):
+            if source.kind == events.TOOL_LISTING or self._was_read(source, thread):
                 shared = self._shared(writer) & self._shared(source)
                 if self._is_enough(shared, source):
                     yield Match(Choice([source]), self._marks.quote(shared))

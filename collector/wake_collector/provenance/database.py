@@ -2,7 +2,8 @@
 
 import fcntl
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,6 +13,7 @@ FORMAT = 1
 FILE = "index.db"
 CACHE_KIB = 256 * 1024
 BUSY_SECONDS = 60
+LOCK_POLL_SECONDS = 0.05
 
 # Marks rest on Python's hash of a tuple, so an index from a Python that hashes otherwise counts as an older format.
 _HASHING = hash((1, 2, 3)) & 0x7FFFFFFF
@@ -87,16 +89,24 @@ def connect(folder: Path) -> Iterator[sqlite3.Connection]:
             database.execute(f"PRAGMA cache_size = -{CACHE_KIB}")
             yield database
     except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            raise WakeError(f"the disk of {folder} is full. Free some space, and the index will catch up") from error
         raise IndexUnusable(folder, f"the index can't be used: {error}") from error
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Waits for whoever is adding to the index, however long that takes. Readers never wait."""
     folder.mkdir(mode=0o700, exist_ok=True)
     (folder / "lock").touch(mode=0o600)
     with (folder / "lock").open("rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                while_waiting()
+                time.sleep(LOCK_POLL_SECONDS)
         yield
 
 

@@ -7,6 +7,7 @@ from wake import events
 from wake_collector.provenance.carried import REMOTE, Carried, Match
 from wake_collector.provenance.choice import MOST_LEADS, Choice, choose
 from wake_collector.provenance.database import transaction
+from wake_collector.provenance.fragments import fragment_leads
 from wake_collector.provenance.graph import ASKED, CARRIED, CONTINUES, READ
 from wake_collector.provenance.marks import QUOTE_LENGTH, digest
 from wake_collector.provenance.passage import HANDLE, REQUEST, RESULT, SAID, USER, Passage, same_tool
@@ -28,10 +29,11 @@ def derive(database: sqlite3.Connection, progress: Callable[[str, int, int], Non
     while batch := database.execute("SELECT * FROM pending ORDER BY acted_ns, event LIMIT ?", (BATCH,)).fetchall():
         with transaction(database):
             for _, position in batch:
+                progress("Deriving edges", done, total)
                 _Derivation(steps, steps.get(position)).run()
+                done += 1
             database.execute("DELETE FROM pending WHERE (acted_ns, event) <= (?, ?)", batch[-1])
-        done += len(batch)
-        progress("Deriving edges", done, total)
+    progress("Deriving edges", total, total)
 
 
 class _Derivation:
@@ -47,7 +49,8 @@ class _Derivation:
         elif step.sent:
             said = self._steps.passages.get(step.sent[0])
             asker = self._asker(said) if said.role == REQUEST else None
-            self._link_text(CARRIED, Carried(self._steps, step, said.text).matches(asker))
+            matches = Carried(self._steps, step, said.text).matches(asker)
+            self._link_text(CARRIED, [*matches, *fragment_leads(self._steps, step, said.text, matches)])
 
     def _asker(self, call: Passage) -> Step | None:
         """Links a tool call to the model call that asked for it."""

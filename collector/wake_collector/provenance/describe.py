@@ -20,6 +20,9 @@ from wake_collector.record.trust import Trust
 GIST_LENGTH = 120
 # Set by the index alone, on an event whose payload file is gone or changed.
 PAYLOAD_LOST = "index.payload_lost"
+# Likewise, on the refusal of a call that was already under way, and on a call whose answer the gateway never saw.
+WAS_CUT = "index.cut"
+UNANSWERED = "index.unanswered"
 
 _IN_COLUMNS = frozenset({events.EVENT_ID, events.KIND, events.CAPTURE, events.AGENT, events.PAYLOAD_SHA256})
 _NAMES = (events.TOOL_NAME, events.MODEL, events.BRAKE_ACTION, events.MCP_METHOD, events.RECEIVER, events.MCP_SERVER)
@@ -58,6 +61,7 @@ def describe(index: int, data: bytes, reader: LogReader, trust: Trust) -> Descri
         # The signature still vouches for the event. Were it void, deleting one file would erase a call.
         payload, attributes = None, {**attributes, PAYLOAD_LOST: str(error)}
     speech = speech_of(attributes, payload)
+    attributes = {**attributes, **_notes(attributes, payload)}
     kind, agent = string(attributes.get(events.KIND)), string(attributes.get(events.AGENT))
     start_ns, end_ns = (min(max(moment, 0), LATEST_NS) for moment in entry.true_times)
     event = Logged(
@@ -79,6 +83,18 @@ def describe(index: int, data: bytes, reader: LogReader, trust: Trust) -> Descri
         attributes={key: value for key, value in attributes.items() if key not in _IN_COLUMNS},
     )
     return Described(event, speech, digest(entry.certificate))
+
+
+def _notes(attributes: Mapping[str, Any], payload: bytes | None) -> dict[str, bool]:
+    kind = attributes.get(events.KIND)
+    if attributes.get(events.CAPTURE) != events.BY_PROXY or events.CALL_OK in attributes:
+        return {}
+    if kind == events.DENIED and fields(read_payload(payload)).get("cut") is True:
+        return {WAS_CUT: True}
+    if kind in (events.TOOL_CALL, events.MODEL_CALL):
+        parts = fields(read_payload(payload))
+        return {UNANSWERED: True} if "input" in parts and parts.get("output") is None else {}
+    return {}
 
 
 def _sender(attributes: Mapping[str, Any]) -> str:
@@ -117,4 +133,5 @@ def _brake_gist(change: Mapping[str, Any]) -> str:
     order = fields(change.get("lifted") or change.get("ended")) or change
     scope = [name for key in _SCOPES for name in strings(order.get(key))] or [string(order.get("agent"))]
     covered = "the fleet" if order.get("fleet") is True else ", ".join(scope)
+    covered = covered or ", ".join(strings(change.get("changed")))
     return ": ".join(filter(None, [covered, string(change.get("reason"))]))

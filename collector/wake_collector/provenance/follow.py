@@ -21,6 +21,7 @@ from wake_collector.record.trust import Trust
 BATCH = 8192
 # The quotation for a declared edge is sought in this much of the end of a context.
 LATEST_PASSAGES = 8
+INDEXING = "Indexing the log"
 
 _PLACEHOLDER = re.compile(r"\[redacted (\w+) sha256:([0-9a-f]{12})")
 
@@ -47,17 +48,20 @@ def check_continues(reader: LogReader, old: Checkpoint | None, new: Checkpoint, 
 def follow(
     database: sqlite3.Connection, reader: LogReader, trust: Trust, checkpoint: Checkpoint, progress: Progress
 ) -> None:
-    steps = Steps(database)
-    for batch in batched(range(indexed(database)[0], checkpoint.size), BATCH):
+    steps, first = Steps(database), indexed(database)[0]
+    for batch in batched(range(first, checkpoint.size), BATCH):
         entries = reader.entries(checkpoint, batch[0], batch[-1] + 1)
         with transaction(database):
-            added = [_add(steps, describe(index, data, reader, trust)) for index, data in entries]
+            added = []
+            for index, data in entries:
+                progress(INDEXING, index - first, checkpoint.size - first)
+                added.append(_add(steps, describe(index, data, reader, trust)))
             _reopen(database, filter(None, added), batch[0])
             database.execute(
                 "UPDATE progress SET size = ?, origin = ?, log_size = ?, root = ?",
                 (batch[-1] + 1, checkpoint.origin, checkpoint.size, checkpoint.root),
             )
-        progress("Indexing the log", batch[-1] + 1, checkpoint.size)
+    progress(INDEXING, checkpoint.size - first, checkpoint.size - first)
 
 
 def _add(steps: Steps, described: Described) -> Step | None:

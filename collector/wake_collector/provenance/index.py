@@ -30,6 +30,8 @@ from wake_collector.record.trust import Trust
 EVERYTHING = Filter()
 POLL_SECONDS = 0.2
 
+_WAITING = "Waiting for another command to index the log"
+
 
 class Record(Logged, frozen=True):
     """An event with all that its log entry holds, read from the log again and proven."""
@@ -40,6 +42,11 @@ class Record(Logged, frozen=True):
     span_id: str
     signer: str
     received_ns: int
+
+    @property
+    def signed_attributes(self) -> dict[str, Any]:
+        """Without the index's own notes."""
+        return {key: self.attributes[key] for key in sorted(self.attributes) if not key.startswith("index.")}
 
 
 class Index:
@@ -122,7 +129,8 @@ class Index:
                 if indexed(database)[0] == checkpoint.size and not (edges and pending(database)):
                     yield database, checkpoint
                     return
-            with writing(self._folder):
+            with writing(self._folder, lambda: self._tell_of_wait(database, checkpoint.size)):
+                self._progress(_WAITING, 0, 0)
                 checkpoint = self._head(database, reader)
                 if indexed(database)[0] < checkpoint.size:
                     follow(database, reader, Trust.load(self._public), checkpoint, self._progress)
@@ -132,6 +140,11 @@ class Index:
                 database.execute("BEGIN")
                 indexed(database)
             yield database, checkpoint
+
+    def _tell_of_wait(self, database: sqlite3.Connection, size: int) -> None:
+        if (done := indexed(database)[0]) >= size:
+            done = size - max(database.execute("SELECT count(*) FROM pending").fetchone()[0], 1)
+        self._progress(_WAITING, done, size)
 
     def _head(self, database: sqlite3.Connection, reader: LogReader) -> Checkpoint:
         # In this order, since another command may meanwhile index a newer checkpoint than the one that we read.
@@ -149,7 +162,7 @@ def _record(event: Logged, data: bytes, reader: LogReader) -> Record:
     except LogDamaged as error:
         problem = str(error)
     return Record(
-        **asdict(replace(event, attributes=entry.attributes)),
+        **asdict(replace(event, attributes=event.attributes | entry.attributes)),
         payload=read_payload(payload),
         payload_problem=problem,
         span_id=entry.span_id,

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from wake import events
+from wake_collector.provenance.describe import UNANSWERED, WAS_CUT
 from wake_collector.provenance.logged import Logged
 from wake_collector.provenance.text import shorten
 
@@ -25,7 +26,16 @@ _VERBS = {
     events.MEMORY_WRITE: "wrote memory",
     events.TOOL_LISTING: "listed the tools of",
     events.MCP_MESSAGE: "took part in",
-    events.DENIED: "was refused",
+}
+_CHANGES = {
+    "halt": "set",
+    "lift": "lifted",
+    "charter": "put",
+    "end-charter": "ended",
+    "quarantine": "set",
+    "clear-origins": "cleared origins",
+    "reset": "reset the brake",
+    "reload": "reloaded the configuration",
 }
 
 
@@ -83,11 +93,10 @@ def _subject(event: Logged) -> Line:
         verb = " replied to " if event.text(events.A2A_DIRECTION) == "reply" else " messaged "
         return [_name(event.actor), (verb, ""), _name(event.agent)]
     if event.kind == events.BRAKE:
-        return [
-            _name(event.text(events.OPERATOR)),
-            (f" set the brake: {event.name} ", ""),
-            _name(event.text(events.BRAKE_ID)),
-        ]
+        did, order = _CHANGES.get(event.name, f"changed the brake: {event.name}"), event.text(events.BRAKE_ID)
+        return [_name(event.text(events.OPERATOR)), (f" {did} " if order else f" {did}", ""), _name(order)]
+    if event.kind == events.DENIED:
+        return _refusal(event)
     if event.kind == events.GAP:
         return [("recording gap", "alarm")]
     verb = (
@@ -97,6 +106,16 @@ def _subject(event: Logged) -> Line:
     return [_name(event.agent), (f" {verb} " if name else f" {verb}", ""), _name(name)]
 
 
+def _refusal(event: Logged) -> Line:
+    verb = "was cut off from" if WAS_CUT in event.attributes else "was refused"
+    if name := event.text(events.RECEIVER):
+        return [_name(event.agent), (f" {verb} a call to ", ""), _name(name)]
+    if event.name:
+        return [_name(event.agent), (f" {verb} ", ""), _name(event.name)]
+    route = event.text(events.ROUTE)
+    return [_name(event.agent), (f" {verb} a call to " if route else f" {verb} a call", ""), _name(route)]
+
+
 def _outcome(event: Logged) -> Iterator[Piece]:
     if event.refused_by:
         yield f" by {event.refused_by}", "alarm"
@@ -104,6 +123,12 @@ def _outcome(event: Logged) -> Iterator[Piece]:
         yield " (failed)", "alarm"
     elif event.attributes.get(events.CALL_INTERRUPTED) is True:
         yield " (interrupted)", "alarm"
+    elif UNANSWERED in event.attributes:
+        yield " (no answer)", "alarm"
+    if event.attributes.get(events.CALL_CONTINUES) is True:
+        yield " (continued)", "faint"
+    if rules := event.texts(events.WOULD_DENY):
+        yield f" ({', '.join(rules)} would refuse it)", "alarm"
     if event.attributes.get(events.MEMORY_CHANGED) is True:
         yield " (changed since it was written)", "alarm"
     elif event.attributes.get(events.MEMORY_LABELED) is False:

@@ -85,6 +85,15 @@ class Marks:
         return best
 
 
+def identifiers(text: str) -> dict[str, str]:
+    """Each identifier and address in its bare form, and as it is written."""
+    return {token.lower(): text[slice(*span)] for token, span in _tokens(text)}
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(_untagged(text).lower())
+
+
 def digest(*parts: str) -> int:
     """64 bits, signed as SQLite's integers are."""
     return int.from_bytes(blake2b("\0".join(parts).encode(), digest_size=8).digest(), signed=True)

@@ -62,8 +62,9 @@ def _message(message: dict[str, object]) -> Iterator[Passage]:
         return
     yield from _content(role, message.get("content"))
     for call in map(fields, items(message.get("tool_calls"))):
-        tool = fields(call.get("function") or call.get("custom"))
-        yield _request(tool.get("name"), tool.get("arguments", tool.get("input")), call.get("id"))
+        tool = fields(call.get("function") or call.get("custom") or call)
+        arguments = tool.get("arguments", tool.get("input", tool.get("args")))
+        yield _request(tool.get("name"), arguments, call.get("id"))
 
 
 def _block(role: str, block: dict[str, object]) -> Iterator[Passage]:
@@ -87,7 +88,7 @@ def _block(role: str, block: dict[str, object]) -> Iterator[Passage]:
 
 def _request(name: object, arguments: object, call: object) -> Passage:
     try:
-        return request(name, json.loads(string(arguments) or "{}"), call)
+        return request(name, json.loads(arguments or "{}") if isinstance(arguments, str) else arguments, call)
     except ValueError:
         return request(name, arguments, call)
 

@@ -52,7 +52,7 @@ def blast_lines(blast: Blast, refs: Refs, *, whole: bool) -> Iterator[Line]:
     yield from _section("Memory", [[(name, "")] for name in blast.memory], whole)
     yield from _section("To contain it", [[(command, "strong")] for command in blast.commands], True)
     if blast.possible:
-        unsure = f"Perhaps also {counted(len(blast.possible), 'event')}, through text that other events held too"
+        unsure = f"Perhaps also {counted(len(blast.possible), 'event')}, through short or ambiguous matches"
         yield from _section(unsure, [listed(each, refs) for each in blast_listed(blast.possible, whole)], True)
         yield from _section("To contain those", [[(command, "strong")] for command in blast.possible_commands], True)
     if blast.truncated:
@@ -97,7 +97,7 @@ def record_lines(record: Record) -> Iterator[Line]:
     }
     facts |= {
         name: json.dumps(each, ensure_ascii=False) if isinstance(each, list) else each
-        for name, each in record.attributes.items()
+        for name, each in record.signed_attributes.items()
     }
     width = min(max(map(len, facts)), 32)
     for name, value in facts.items():
@@ -114,10 +114,13 @@ def _halt_line(halt: HaltCheck) -> Line:
     scope = "the fleet" if halt.fleet else ", ".join([*halt.agents, *(f"token {each}" for each in halt.tokens)])
     period = f"from {when(halt.from_ns)} " + (f"to {when(halt.until_ns)}" if halt.until_ns else "on")
     verdict = f"{counted(halt.passed, 'covered call')} passed" if halt.passed else "no covered call passed"
+    if halt.unsettled and not halt.passed:
+        calls = counted(halt.unsettled, "covered call")
+        verdict = f"{calls} {'is' if halt.unsettled == 1 else 'are'} too new to judge (audit again in a minute)"
     return [
         (halt.id, "strong"),
         (f" on {scope}, {period}: ", ""),
-        (verdict, "alarm" if halt.passed else "good"),
+        (verdict, "alarm" if halt.passed or halt.unsettled else "good"),
         (f", {halt.refused:,} refused", ""),
     ]
 

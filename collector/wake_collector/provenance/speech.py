@@ -56,15 +56,21 @@ def _speech(attributes: Mapping[str, Any], body: object) -> Speech:
     if kind == events.AGENT_MESSAGE and "content" in parts:
         message = _passages(USER, _a2a_text(parts["content"]))
         return Speech(message, message)
+    if kind == events.MODEL_CALL and attributes.get(events.CAPTURE) == events.BY_SDK:
+        # An SDK records the messages alone, without a request or a reply around them.
+        sent, received = {"messages": sent}, {"output": received or parts.get("error")}
     if kind == events.MODEL_CALL and (speech := model_speech(sent, received)) != Speech():
         return speech
+    if kind == events.DENIED and "halt" in parts and sent is None:
+        # The gateway's refusal of a call that it had not read, or had recorded already.
+        return Speech()
     if kind == events.DENIED and events.TOOL_NAME not in attributes and "name" not in fields(sent):
         context = model_speech(sent, None).sent if isinstance(sent, dict) else ()
         return Speech(context or _passages(USER, _a2a_text(sent)))
     if kind in (events.TOOL_CALL, events.MCP_MESSAGE, events.DENIED) and (sent, received) != (None, None):
         name = attributes.get(events.TOOL_NAME) or fields(sent).get("name")
         call = request(name, arguments_of(attributes, sent), attributes.get(events.TOOL_CALL_ID))
-        return Speech((call,), _passages(RESULT, _mcp_text(received)))
+        return Speech((call,), _passages(RESULT, mcp_text(received)))
     return Speech(received=_passages(RESULT, flatten(parts.get("content", body))))
 
 
@@ -72,7 +78,7 @@ def _passages(role: str, text: str) -> tuple[Passage, ...]:
     return (Passage(role, text),) if text else ()
 
 
-def _mcp_text(result: object) -> str:
+def mcp_text(result: object) -> str:
     given = fields(result)
     blocks = items(given.get("content") or given.get("contents")) or [
         fields(message).get("content") for message in items(given.get("messages"))

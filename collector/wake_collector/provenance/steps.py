@@ -16,7 +16,11 @@ from wake_collector.provenance.marks import Marks, digest
 from wake_collector.provenance.passage import HANDLE, REQUEST, SAID, Passage, Speech
 from wake_collector.provenance.passages import Passages
 
-KINDS = frozenset({events.TOOL_CALL, events.MODEL_CALL, events.AGENT_MESSAGE, events.MCP_MESSAGE, events.DENIED})
+KINDS = frozenset(
+    {events.TOOL_CALL, events.MODEL_CALL, events.AGENT_MESSAGE, events.MCP_MESSAGE, events.TOOL_LISTING, events.DENIED}
+)
+# The mark of every result, message and listing, by which an agent's latest are found.
+ANY_INPUT = digest("any input")
 # How far two gateways' clocks may differ, or the end of a reply trail the moment that its reader acted on it.
 SKEW_NS = 100_000_000
 # A mark is looked for only in this many of the latest events that gave it to an agent.
@@ -100,7 +104,7 @@ class Steps:
         self.database = database
         self.passages = Passages(database)
         self.get = lru_cache(CACHED_STEPS)(self._load)
-        self._received = lru_cache(CACHED_TEXTS)(self.passages.received)
+        self.received = lru_cache(CACHED_TEXTS)(self.passages.received)
         self.requests = lru_cache(CACHED_TEXTS)(self._requests)
         self._sent = lru_cache(CACHED_TEXTS)(self.passages.sent)
 
@@ -129,13 +133,16 @@ class Steps:
         return [self.get(int(each)) for each in positions.split(",") if int(each) != step.position] if positions else []
 
     def given(self, source: Step) -> Marks:
-        return self.passages.marks(self._received(source.position))
+        return self.passages.marks(self.received(source.position))
 
     def echoed(self, source: Step) -> frozenset[int]:
         """The marks of the question that a result or reply answers. What it merely repeats didn't come from it."""
+        return self.passages.marks(self.question(source)).every
+
+    def question(self, source: Step) -> str:
         if source.kind == events.MODEL_CALL or (source.kind == events.AGENT_MESSAGE and source.message is None):
-            return frozenset()
-        return self.passages.marks(self._sent(source.position if source.message is None else source.message)).every
+            return ""
+        return self._sent(source.position if source.message is None else source.message)
 
     def thread(self, step: Step) -> int:
         """The position of the first call in a model call's conversation. Any other step stands alone."""
@@ -159,7 +166,9 @@ class Steps:
             marks.update(reply_marks(passages, len(passages)))
             marks.update(*(request_marks(each) for each in speech.received if each.role == REQUEST))
             return marks
-        marks -= self.echoed(step)
+        if marks:
+            marks -= self.echoed(step)
+            marks.add(ANY_INPUT)
         marks.update(digest("answer", each.call) for each in speech.sent if each.call)
         return marks
 

@@ -167,8 +167,11 @@ class Tree:
         more = f" and {len(why.origins) - len(shown):,} more" if len(shown) < len(why.origins) else ""
         if shown:
             yield [("Origins: ", "strong"), (", ".join(shown), "origin"), (more, "")]
-        else:
+        elif not why.possible and not why.sources:
             yield [("No origin found: nothing earlier in the log is known to have fed this event.", "")]
+        perhaps = sorted({each.origin for each in why.entrances}.difference(why.origins))[:ORIGINS_SHOWN]
+        if not shown and why.possible:
+            yield [("Nothing is sure. Perhaps: ", "strong"), (", ".join(perhaps) or "the events above", "origin")]
         if why.truncated:
             yield [(f"The search stopped at {len(self._events):,} events. There are more.", "alarm")]
 

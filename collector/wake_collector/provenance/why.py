@@ -85,6 +85,7 @@ def why(database: sqlite3.Connection, event: Logged) -> Why:
     known = load(database, [*found.sure, *found.possible])
     texts = _Texts(database)
     edges = [_quoted(texts, edge) if rank < MOST_QUOTED else edge for rank, edge in enumerate(found.edges)]
+    edges = [_as_turn(edge, known[edge.child], known[edge.parent]) for edge in edges]
     # A call's own result came after it, so it is no part of why it was made.
     entrances = [
         each
@@ -144,6 +145,14 @@ def _quoted(texts: _Texts, edge: Edge) -> Edge:
     marks = texts.said(edge.child)
     shared = marks.every & texts.received(edge.parent).every
     return msgspec.structs.replace(edge, quote=marks.quote(shared)) if marks.weight(shared) >= ENOUGH else edge
+
+
+def _as_turn(edge: Edge, child: Logged, parent: Logged) -> Edge:
+    """An SDK's conversation is a chain of model calls, and is folded as the gateway's are."""
+    is_turn = {(each.kind, each.capture, each.agent) for each in (child, parent)} == {
+        (events.MODEL_CALL, events.BY_SDK, child.agent)
+    }
+    return msgspec.structs.replace(edge, how=CONTINUES, quote="") if is_turn else edge
 
 
 def _entrances(database: sqlite3.Connection, positions: list[int]) -> list[Entrance]:

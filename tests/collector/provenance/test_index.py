@@ -2,6 +2,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -11,12 +12,15 @@ from hypothesis import strategies as st
 from scripts.benchmarks.provenance import accuracy, growth
 from tests.support.bucket import s3  # noqa: F401
 from tests.support.history import History, id_of
+from tests.support.ports import wait_for
 from wake import events
 from wake_collector import keys
+from wake_collector.errors import WakeError
 from wake_collector.log.errors import LogDamaged
 from wake_collector.log.storage import open_storage
 from wake_collector.log.writer import LogWriter
-from wake_collector.provenance.database import IndexUnusable
+from wake_collector.provenance.database import IndexUnusable, connect, writing
+from wake_collector.provenance.index import Index
 
 
 def incident(history, count=1):
@@ -148,3 +152,23 @@ def test_no_payload_stops_the_index(history):
 def test_a_generated_fleet_meets_the_targets_and_repeated_contexts_cost_little(tmp_path):
     rows = [*accuracy(tmp_path, [4], 1500), *growth(tmp_path, 40)]
     assert [row for row in rows if not row.met] == []
+
+
+def test_a_command_that_waits_for_another_says_so(history):
+    history.tool("a", "lookup")
+    history.flush().checkpoint()
+    history.tool("a", "lookup")
+    history.flush()
+    told = []
+    with ThreadPoolExecutor(1) as pool:
+        with writing(history.home / "index"):
+            asked = pool.submit(Index(history.home, progress=lambda *stage: told.append(stage)).checkpoint)
+            wait_for(lambda: told)
+        assert asked.result().size == 2
+    assert told[0] == ("Waiting for another command to index the log", 1, 2)
+    assert told[-2:] == [("Indexing the log", 0, 1), ("Indexing the log", 1, 1)]
+
+
+def test_a_full_disk_is_not_blamed_on_the_index(history):
+    with pytest.raises(WakeError, match="Free some space"), connect(history.home / "index") as database:
+        database.executescript("PRAGMA max_page_count = 1; INSERT INTO passages (text) VALUES (zeroblob(1000000))")

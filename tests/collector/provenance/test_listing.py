@@ -120,3 +120,18 @@ def test_follow_prints_events_as_they_are_logged(history):
             assert (tail.stdout.read(), tail.wait()) == ("", 0)
         finally:
             tail.kill()
+
+
+def test_a_call_that_was_cut_does_not_read_as_done_or_as_never_sent(history):
+    history.event(events.TOOL_CALL, "a", {"input": {"name": "pay"}}, {events.TOOL_NAME: "pay"})
+    refusal = {"halt": "halt-1", "message": "Wake refused this call"}
+    history.event(events.DENIED, "a", refusal | {"cut": True}, {events.TOOL_NAME: "pay", events.HALT_ID: "halt-1"})
+    history.event(events.DENIED, "b", refusal, {events.RECEIVER: "a", events.HALT_ID: "halt-1"})
+    history.tool("a", "pay", attributes={events.WOULD_DENY: ["policy:trial"]})
+    assert [line.split("  ", 2)[2] for line in history.wake("log", "tail").splitlines()] == [
+        "a called pay (no answer)",
+        "a was cut off from pay by halt-1",
+        "b was refused a call to a by halt-1",
+        "a called pay (policy:trial would refuse it)",
+    ]
+    assert "index." not in history.wake("log", "show", "@0")

@@ -131,3 +131,17 @@ def test_wide_and_deep_graphs_give_a_short_answer(history):
         assert len(printed.splitlines()) < 80
     assert len(history.wake("why", id_of(chain), "--all").splitlines()) > 1500
     assert "11,511 later events" in history.wake("blast", "tool:fetch_page")
+
+
+def test_an_sdks_long_conversation_is_folded_and_read_as_messages(history):
+    page = history.tool("a", "fetch_page", result=INJECTED, by="sdk")
+    asks = {"role": "assistant", "tool_calls": [{"name": "pay", "args": {"to": IBAN}, "id": "call_1"}]}
+    payload = {"input": [{"role": "tool", "content": [{"type": "text", "text": INJECTED}]}], "output": asks}
+    turn = history.event(events.MODEL_CALL, "a", payload, by="sdk", parents=[page])
+    for count in range(30):
+        payload = {"input": [], "output": asks, "continues": {"event": id_of(turn), "messages": count}}
+        turn = history.event(events.MODEL_CALL, "a", payload, by="sdk", parents=[turn])
+    tree = history.wake("why", short(history.tool("a", "pay", {"to": IBAN}, by="sdk", parents=[turn])))
+    assert (tree.count("asked the model"), "with 30 earlier turns" in tree) == (1, True)
+    assert f'passed on "{INJECTED}"\n' in tree
+    assert history.wake("log", "tail", "--kind", "model_call", "-n", "1").endswith("asks for pay\n")

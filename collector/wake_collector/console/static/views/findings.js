@@ -78,7 +78,7 @@ function body(log) {
       tile("Traced to an origin", share, `${number(report.traced)} of ${counted(report.actions, "action")}`),
       tile(
         "Halts that held",
-        number(report.halts.filter((halt) => !halt.passed).length),
+        number(report.halts.filter((halt) => !halt.passed && !halt.unsettled).length),
         `of ${number(report.halts.length)}`,
       ),
     ),
@@ -118,6 +118,11 @@ function halt(each) {
         h("span", `${counted(each.refused, "call")} refused`),
       ),
     ),
-    each.passed ? pill("bad", `${counted(each.passed, "call")} passed`) : pill("good", "Held"),
+    verdict(each),
   );
+}
+
+function verdict({ passed, unsettled }) {
+  if (passed) return pill("bad", `${counted(passed, "call")} passed`);
+  return unsettled ? pill("warn", `${counted(unsettled, "call")} too new to judge`) : pill("good", "Held");
 }
