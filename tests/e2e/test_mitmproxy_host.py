@@ -106,6 +106,21 @@ def test_a_refusal_is_on_disk_before_its_caller_hears_of_it(tmp_path, upstream):
         assert stack.events("denied", agent="support")
 
 
+def test_it_goes_on_when_its_output_cannot_be_written(tmp_path, upstream):
+    stack = Stack(tmp_path, crm(upstream))
+    stack.wake("init")
+    env = stack.env | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(stack.gateway_command(), env=env, stdout=subprocess.PIPE) as gateway:
+        try:
+            gateway.stdout.readline()
+            gateway.stdout.close()
+            wait_for(lambda: is_listening(stack.ports["listen"]) or gateway.poll() is not None)
+
+            assert "secret" in outcome(stack)
+        finally:
+            gateway.kill()
+
+
 @pytest.mark.parametrize("damage", ["edit", "delete"])
 def test_the_addons_file_can_change_or_go_without_opening_the_proxy(tmp_path, upstream, damage):
     addon, witness = shutil.copy(ADDON, tmp_path / "wake.py"), tmp_path / "witness.py"

@@ -21,6 +21,7 @@ class Wake:
 
     def load(self, loader: Loader) -> None:
         host.hold_listeners()
+        host.outlive_output()
         loader.add_option("wake_config", str, "", "The wake.toml to use. Default: $WAKE_CONFIG, else this folder's.")
         loader.add_option(
             "wake_adapter",

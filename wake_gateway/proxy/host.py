@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -88,6 +89,19 @@ def hold_scripts() -> None:
     for script in ctx.master.addons.get("scriptloader").addons:
         if script.reloadtask is not None:
             script.reloadtask.cancel()
+
+
+def outlive_output() -> None:
+    """mitmproxy exits when it can't print, so a full disk would end the gateway just as it warned of it."""
+    if (termlog := ctx.master.addons.get("termlog")) is None:
+        return
+    emit = termlog.logger.emit
+
+    def emit_if_possible(record: logging.LogRecord) -> None:
+        with suppress(SystemExit):
+            emit(record)
+
+    termlog.logger.emit = emit_if_possible
 
 
 def check_options() -> None:
