@@ -36,7 +36,10 @@ def has_unsent(transport: asyncio.WriteTransport) -> bool:
 def has_hung_up(transport: asyncio.BaseTransport) -> bool:
     """For a connection that isn't being read, whose end asyncio doesn't see."""
     poll = select.poll()
-    poll.register(transport.get_extra_info("socket"), getattr(select, "POLLRDHUP", select.POLLHUP))
+    try:
+        poll.register(transport.get_extra_info("socket"), getattr(select, "POLLRDHUP", select.POLLHUP))
+    except (ValueError, TypeError):
+        return True
     return bool(poll.poll(0))
 
 

@@ -124,7 +124,7 @@ class Client(asyncio.Protocol):
         if self._closing_since is not None:
             if now - self._closing_since > LINGER_SECONDS:
                 self.transport.abort()
-        elif len(reader.queue) > 1 and (self.transport.is_closing() or sockets.has_hung_up(self.transport)):
+        elif len(reader.queue) > 1 and sockets.has_hung_up(self.transport):
             self.drop()
         elif len(reader.queue) < 2 and reader.check_pace(now):
             self._advance()
