@@ -29,7 +29,7 @@ class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     routes: list[str] = []
     open_exchanges: int = 0
-    halts: int = 0
+    halts: int | None = None
     spool: SpoolHealth | None = None
 
 

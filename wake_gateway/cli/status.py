@@ -26,8 +26,9 @@ def status(config_path: str | None, as_json: bool) -> None:
             for problem in part.problems:
                 say(f"  {problem}")
         if spool := gateway.spool:
+            halts = "unknown" if gateway.halts is None else f"{gateway.halts:,}"
             say(f"{'routes':<10} {', '.join(gateway.routes) or 'none'}")
-            say(f"{'brake':<10} halts in force: {gateway.halts:,}; calls under way: {gateway.open_exchanges:,}")
+            say(f"{'brake':<10} halts in force: {halts}; calls under way: {gateway.open_exchanges:,}")
             say(f"{'spool':<10} events waiting: {spool.waiting:,}; lost: {spool.lost:,}")
     if not is_healthy:
         raise SystemExit(1)

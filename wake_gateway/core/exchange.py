@@ -85,8 +85,10 @@ class Exchange:
 
     async def decide(self, body: bytes) -> Outgoing | None:
         pace, is_large = self._gateway.pace, may_be_costly(len(body), b"content-encoding" in self.head.headers)
-        if is_large:
-            await pace.wait()
+        if is_large and pace.has_room(len(body)):
+            await pace.wait(len(body))
+        elif is_large:
+            self.give_up(requests.no_room())
         if self.is_over:
             return None
         began = perf_counter()

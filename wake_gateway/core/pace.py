@@ -6,6 +6,7 @@ from time import perf_counter
 LARGE_BYTES = 8 << 10
 SLOW_SECONDS = 0.005
 LONGEST_REST_SECONDS = 0.2
+MAX_WAITING_BYTES = 1 << 30
 
 
 def may_be_costly(size: int, is_compressed: bool) -> bool:
@@ -17,6 +18,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._resting_until = 0.0
+        self._waiting_bytes = 0
 
     def note(self, began: float) -> None:
         """A step that began at that `perf_counter` time has held the loop until now."""
@@ -24,6 +26,13 @@ class Pace:
         if now - began > SLOW_SECONDS:
             self._resting_until = now + min(now - began, LONGEST_REST_SECONDS)
 
-    async def wait(self) -> None:
-        while (left := self._resting_until - perf_counter()) > 0:
-            await asyncio.sleep(left)
+    def has_room(self, size: int) -> bool:
+        return self._waiting_bytes + size <= MAX_WAITING_BYTES
+
+    async def wait(self, size: int = 0) -> None:
+        self._waiting_bytes += size
+        try:
+            while (left := self._resting_until - perf_counter()) > 0:
+                await asyncio.sleep(left)
+        finally:
+            self._waiting_bytes -= size

@@ -3,7 +3,7 @@
 import re
 
 from wake_gateway.protocols.codings import CodingError, decoder_for
-from wake_gateway.protocols.http import MAX_BODY_BYTES, Head, Unreadable, size_in_words
+from wake_gateway.protocols.http import MAX_BODY_BYTES, Head, Refused, Unreadable, size_in_words
 
 _METHODS = frozenset(("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"))
 _TARGET = re.compile(r"[!\"$-~]+")
@@ -45,6 +45,10 @@ def require_utf8_label(head: Head) -> None:
     content_type = head.headers.get(b"content-type", b"")
     if b";" in content_type and any(name.lower() not in (b"utf-8", b"utf8") for name in _CHARSET.findall(content_type)):
         raise Unreadable("its Content-Type names a charset other than UTF-8", 415)
+
+
+def no_room() -> Refused:
+    return Refused(503, "Wake has no room for this request's body while it holds so many others. Try again shortly.")
 
 
 def too_large() -> Unreadable:

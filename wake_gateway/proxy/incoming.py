@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from weakref import WeakSet
 
 import httptools
 
@@ -12,12 +13,16 @@ from wake_gateway.protocols.http import (
     Fields,
     Head,
     Problem,
+    Refused,
     Unreadable,
     index,
     size_in_words,
 )
 
 MAX_CONNECTIONS = 10_000
+MAX_ARRIVING_BYTES = 1 << 30
+"""Of all the bodies past `SMALL_BODY_BYTES` that are still being read."""
+SMALL_BODY_BYTES = 128 << 10
 HEAD_SECONDS = 30
 BODY_SECONDS = 60
 """The longest pause within a body."""
@@ -34,7 +39,7 @@ TOO_QUIET = Problem(504, f"Wake ended this call, because no byte passed for {QUI
 class Incoming:
     """One request. With a `fault` it is the connection's last, and without a `head` nothing of it could be read."""
 
-    __slots__ = ("chunks", "fault", "head", "is_complete", "is_http_1_0", "keeps_alive", "size")
+    __slots__ = ("__weakref__", "chunks", "fault", "head", "is_complete", "is_http_1_0", "keeps_alive", "size")
 
     def __init__(self, head: Head | None, keeps_alive: bool, is_http_1_0: bool = False) -> None:
         self.head = head
@@ -43,7 +48,7 @@ class Incoming:
         self.chunks: list[bytes] = []
         self.size = 0
         self.is_complete = False
-        self.fault: Unreadable | None = None
+        self.fault: Refused | None = None
 
     @property
     def expects_continue(self) -> bool:
@@ -51,7 +56,12 @@ class Incoming:
 
     def take_body(self) -> bytes:
         chunks, self.chunks = self.chunks, []
+        if self.size >= SMALL_BODY_BYTES:
+            _arriving.discard(self)
         return b"".join(chunks)
+
+
+_arriving: WeakSet[Incoming] = WeakSet()
 
 
 class RequestReader:
@@ -87,7 +97,7 @@ class RequestReader:
             return data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             cause = error.__context__
-            self._refuse(cause if isinstance(cause, Unreadable) else Unreadable(f"it is not valid HTTP/1.1 ({error})"))
+            self._refuse(cause if isinstance(cause, Refused) else Unreadable(f"it is not valid HTTP/1.1 ({error})"))
         if self._unplaced > 2 * MAX_HEAD_BYTES:
             self._refuse(_head_too_large())
         return b""
@@ -135,6 +145,11 @@ class RequestReader:
             if current.size > MAX_BODY_BYTES:
                 raise requests.too_large()
             current.chunks.append(chunk)
+            # Once for each step of that size, however small the chunks are.
+            if current.size // SMALL_BODY_BYTES > (current.size - len(chunk)) // SMALL_BODY_BYTES:
+                _arriving.add(current)
+                if sum(each.size for each in _arriving if each.chunks) > MAX_ARRIVING_BYTES:
+                    raise requests.no_room()
 
     def on_message_complete(self) -> None:
         if self._fields:
@@ -144,7 +159,7 @@ class RequestReader:
             self.is_finished = self._is_last
         self._current = None
 
-    def _refuse(self, fault: Unreadable) -> None:
+    def _refuse(self, fault: Refused) -> None:
         if self.is_finished:
             return
         self.is_finished = True

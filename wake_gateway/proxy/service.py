@@ -114,7 +114,7 @@ class Service:
             "url": settings.url,
             "adapter": "direct" if self._is_direct else "stock",
             "routes": list(self._gateway.routes.by_prefix),
-            "halts": len(self._brake.replica.board.halts),
+            "halts": None if self._brake.replica.error else len(self._brake.replica.board.halts),
             "open_exchanges": len(self._gateway.exchanges),
             "problems": self._problems() + (["it is shutting down"] if self._gateway.is_draining else []),
             "spool": msgspec.to_builtins(self._exporter.status()),

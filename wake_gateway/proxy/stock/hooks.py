@@ -66,6 +66,8 @@ class Hooks:
     def client_disconnected(self, client: mitm_connection.Client) -> None:
         if (connection := self._connections.pop(client.id, None)) is not None:
             connection.is_ended = True
+            if connection.incoming is not None:
+                connection.incoming.take_body()
             if connection.exchange is not None:
                 connection.exchange.close()
 
