@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -88,6 +89,7 @@ class Check(msgspec.Struct, frozen=True):
 
 class LogState(msgspec.Struct, frozen=True):
     location: str
+    verify_command: str
     size: int
     problem: str | None
     is_damaged: bool
@@ -104,6 +106,7 @@ class Api:
         self._indexing: tuple[str, int, int] | None = None
         self._size = 0
         self._agents: asyncio.Task[Answer] | None = None
+        self._last_agents = Answer(problem="the index is catching up with the log")
         self._surveys = {
             "verify": Survey([*sources.wake, "log", "verify", "--json"], VERIFY_NICENESS),
             "audit": Survey([*sources.wake, "audit", "--json"]),
@@ -150,6 +153,9 @@ class Api:
             audit.start_if_due(size)
         return LogState(
             location=self._sources.log,
+            verify_command=shlex.join(
+                ["wake", "log", "verify", self._sources.log, "--trust", str(self._sources.home / "public")]
+            ),
             size=size,
             problem=str(problem) if problem else None,
             is_damaged=isinstance(problem, LogDamaged),
@@ -180,10 +186,10 @@ class Api:
         """The first look at a large log takes minutes. Polls share it, and meanwhile list the gateway's agents."""
         task = self._agents = self._agents or asyncio.create_task(_answer(self._index.agents, seconds=None))
         await asyncio.wait([task], timeout=INDEX_SECONDS)
-        if not task.done():
-            return Answer(problem="the index is catching up with the log")
-        self._agents = None
-        return task.result()
+        if task.done():
+            self._agents, self._last_agents = None, task.result()
+        # A bucket can be slow at any time, and the counts must not blink out whenever it is.
+        return self._last_agents
 
     def _blast(self, subject: Subject, *, is_origin: bool) -> Reach:
         # An agent could give its event an id that reads as an origin.

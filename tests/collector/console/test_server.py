@@ -1,3 +1,4 @@
+import shlex
 import socket
 import stat
 import subprocess
@@ -156,3 +157,14 @@ def test_a_port_in_use_is_named(history):
         done = subprocess.run([*command, "--config", history.config], capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.startswith("wake: can't listen on 127.0.0.1:")
+
+
+def test_the_offered_check_names_the_log_wherever_it_is(tmp_path):
+    history = History(tmp_path, tmp_path / "kept elsewhere")
+    ports = f'[gateway]\ncontrol_listen = "127.0.0.1:{free_port()}"\n[collector]\nlisten = "127.0.0.1:{free_port()}"\n'
+    history.config.write_text(history.config.read_text() + ports)
+    history.tool("a", "lookup")
+    history.flush()
+    with Console(tmp_path) as console, console.client(console.token()) as client:
+        command = client.get("/api/log").json()["verify_command"]
+    assert "intact" in history.wake(*shlex.split(command)[1:])

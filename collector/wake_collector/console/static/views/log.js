@@ -81,7 +81,7 @@ export function logView(root, query, signal) {
         h(
           ".padded",
           h("p", "Anyone with a copy of the log and its public keys can run the same check."),
-          copyable("wake log verify .wake/log --trust .wake/public"),
+          state.log && copyable(state.log.verify_command),
         ),
       ),
     );
