@@ -16,7 +16,11 @@ from wake_gateway.protocols.codings import decoder_for, readable_offers
 from wake_gateway.protocols.deltas import Reassembly
 from wake_gateway.protocols.http import Refused
 
-KEYS = ["type", "choices", "delta", "index", "content", "content_block", "item", "output", "output_index", "content_index", "response", "message", "usage", "text", "tool_calls", "partial_json", "status", "state", "parts", "artifact", "artifacts", "task", "tasks", "history", "url", "capabilities", "supportedInterfaces"]
+KEY_NAMES = """
+type choices delta index content content_block item output output_index content_index response message usage text
+tool_calls partial_json status state parts artifact artifacts task tasks history url capabilities supportedInterfaces
+"""
+KEYS = KEY_NAMES.split()
 WORDS = ["response.output_text.delta", "response.created", "message_start", "message_delta", "content_block_delta", "a"]
 shapes = st.recursive(
     st.none() | st.integers(-1, 10**12) | st.sampled_from(WORDS),
