@@ -15,7 +15,7 @@ from scripts.soaking.stamped import Connection, stamping_socket
 CALLERS = 32
 WORKERS = [f"worker-{number}" for number in range(200)]
 AGENTS = [*WORKERS, SPENDER, ROGUE, TARGET, f"{TARGET}/helper#1"]
-PEER_CALLERS = 5
+PEER_CALLERS = 200
 """Agents that talk to one A2A agent share all their origins, and each message then costs more."""
 PROBE_GAP_SECONDS = 0.02
 LAST_REPLIES_SECONDS = 30

@@ -592,7 +592,7 @@ def test_a_stream_that_breaks_ends_with_the_reason(client, upstream, path, call,
         lambda request: request.reply(gzip.compress(b" " * (65 * MIB), 1), content_encoding="gzip"),
         lambda request: request.reply(b"\x00garbage", content_encoding="br"),
         lambda request: request.reply(b"{}", content_encoding="lzma"),
-        lambda request: request.reply(b"{}", x_long="a" * 300_000),
+        lambda request: request.reply(b"{}", x_long="a" * 70_000),
         lambda request: request.send(b"not HTTP at all\r\n\r\n"),
         lambda request: request.send(b"HTTP/1.1 101 Switching\r\nupgrade: websocket\r\nconnection: upgrade\r\n\r\nraw"),
         lambda request: request.reply(b" " * (65 * MIB)),
@@ -618,3 +618,23 @@ def test_a_download_that_is_cut_never_looks_complete(stack, client, upstream, ag
             next(chunks)
 
     assert stack.events("tool_call", agent=agent)[0].payload["output"] == "RIFF"
+
+
+def test_a_halt_that_finds_both_halves_of_http_sse_denies_the_call_once(stack, client, upstream, agent):
+    def script(request):
+        if request.method == "GET":
+            request.begin()
+            request.event("/messages?session_id=1", "endpoint")
+        request.hold()
+
+    upstream.script = script
+    with client.stream("GET", "/mcp/crm") as stream, Wire(stack.ports["listen"]) as wire:
+        lines = stream.iter_lines()
+        endpoint = next(line for line in lines if line.startswith("data: ")).removeprefix("data: ")
+        wire.send(request(endpoint, tool_call(), **stack.headers(agent)))
+        wait_for(lambda: len(upstream.received) == 2)
+        stack.control("halt", agents=[agent])
+        assert "halted" in "".join(lines)
+    stack.flush()
+
+    assert [event.payload["method"] for event in stack.events("denied", agent=agent)] == ["tools/call"]

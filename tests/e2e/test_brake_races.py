@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 
+from tests.support.brakes import lose_state
 from tests.support.ports import PATIENCE, wait_for
 from tests.support.postgres import Link, Postgres
 from tests.support.stack import ADDON, Stack
@@ -219,7 +220,7 @@ def test_a_halt_reaches_the_sdk_and_outlasts_a_kill_but_a_lost_state_passes_noth
         assert cause(stack, stack.headers("support/researcher#7"), tool_call()) == halt["id"]
 
         stack.kill_gateway()
-        shutil.rmtree(stack.home / "state")
+        lose_state(stack.home)
         assert "never remakes" in stack.wake("init", status=1).stderr
         stack.start_gateway()
         assert cause(stack, stack.headers("support"), tool_call()) == "uninitialized-state"

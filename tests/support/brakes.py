@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import tempfile
 import tomllib
 
 from tests.support.ports import PATIENCE
@@ -132,3 +133,8 @@ async def eventually(condition):
         while not (value := await found if asyncio.iscoroutine(found := condition()) else found):
             await asyncio.sleep(0.01)
     return value
+
+
+def lose_state(home):
+    """In one step, since a running gateway may make a file there while the folder is being emptied."""
+    (home / "state").rename(tempfile.mkdtemp(prefix="lost-", dir=home.parent))

@@ -15,7 +15,7 @@ from wake_collector.record.canonical import Unloggable
 from wake_collector.record.signing import SvidSigner
 from wake_collector.record.svid import Svid
 from wake_gateway.capture.export_client import CollectorClient
-from wake_gateway.capture.export_formats import Format, format_for
+from wake_gateway.capture.export_formats import Format, fit_integers, format_for
 from wake_gateway.capture.spool import Spool, decode_event
 from wake_gateway.capture.spool_part import Part
 from wake_gateway.config.file import Config
@@ -214,6 +214,7 @@ def _extend(batch: _Batch, part: Part, signer: SvidSigner, most: int, *, large: 
     for body in stretch.bodies:
         try:
             event = decode_event(body)
+            fit_integers(event)
             signer.sign(event, now_ns)
             span = batch.format.encode_span(event)
         except (Unloggable, msgspec.DecodeError, TypeError) as error:

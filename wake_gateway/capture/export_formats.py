@@ -30,6 +30,13 @@ def format_for(mean_event_bytes: float) -> Format:
     return _PROTOBUF if mean_event_bytes > LARGE_EVENT_BYTES else _JSON
 
 
+def fit_integers(event: Event) -> None:
+    """Protobuf would send one that is past 63 bits as text, which must be what is signed."""
+    for key, value in event.attributes.items():
+        if type(value) is int and value.bit_length() > 63:
+            event.attributes[key] = str(value)
+
+
 def _protobuf_span(event: Event) -> bytes:
     """A whole request of one span. Protobuf messages merge when their bytes are joined."""
     as_bytes = event.attributes if event.payload is None else event.attributes | {PAYLOAD: event.payload}

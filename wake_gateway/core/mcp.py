@@ -123,9 +123,11 @@ class McpConversation(Conversation):
 
     def attempts(self) -> list[Attempt]:
         calls = [call for call in self._calls if call.is_open] or (self._calls if self._sent else [])
-        attempts = [call.attempt() for call in calls]
+        if calls:
+            # On HTTP+SSE, a halt may cut both a call's stream and its POST.
+            return [call.attempt() for call in calls if call.refusal is None]
         unread = [Attempt(sent.method or "response", self.visit.link()) for sent in self._sent[:1]]
-        return attempts or unread or super().attempts()
+        return unread or super().attempts()
 
     def ending(self, problem: Problem) -> Ending:
         is_read = len(self._calls) >= len(self._sent)

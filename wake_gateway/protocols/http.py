@@ -102,6 +102,10 @@ def index(fields: Fields) -> dict[bytes, bytes]:
     return headers
 
 
+def size_of(fields: Fields) -> int:
+    return sum(len(name) + len(value) + 4 for name, value in fields)
+
+
 def without(fields: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> Fields:
     return [field for field in fields if field[0].lower() not in names]
 

@@ -17,6 +17,7 @@ from wake_gateway.protocols.http import (
     Unreadable,
     index,
     size_in_words,
+    size_of,
 )
 
 MAX_CONNECTIONS = 10_000
@@ -123,7 +124,7 @@ class RequestReader:
     def on_headers_complete(self) -> None:
         parser, target, fields = self._parser, self._target, self._fields
         self._target, self._fields = b"", []
-        if self._unplaced > MAX_HEAD_BYTES and _size(target, fields) > MAX_HEAD_BYTES:
+        if self._unplaced > MAX_HEAD_BYTES and len(target) + size_of(fields) > MAX_HEAD_BYTES:
             raise _head_too_large()
         self._unplaced = 0
         head = Head(parser.get_method().decode(), target.decode("latin-1"), fields, index(fields))
@@ -167,10 +168,6 @@ class RequestReader:
             self._current = Incoming(None, keeps_alive=False)
             self.queue.append(self._current)
         self._current.fault, self._current.keeps_alive, self._current.chunks = fault, False, []
-
-
-def _size(target: bytes, fields: Fields) -> int:
-    return len(target) + sum(len(name) + len(value) + 4 for name, value in fields)
 
 
 def _head_too_large() -> Unreadable:

@@ -4,7 +4,9 @@ from typing import Protocol
 
 import httptools
 
-from wake_gateway.protocols.http import MAX_HEAD_BYTES, Fields, size_in_words
+from wake_gateway.protocols.http import MAX_HEAD_BYTES, Fields, size_in_words, size_of
+
+_HEAD_TOO_LARGE = f"its headers are larger than {size_in_words(MAX_HEAD_BYTES)}"
 
 
 class ReplyReader(Protocol):
@@ -44,7 +46,7 @@ class ReplyParser:
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._break(f"its reply is not valid HTTP/1.1 ({error})")
         if self._unplaced > 2 * MAX_HEAD_BYTES:
-            self._break(f"its headers are larger than {size_in_words(MAX_HEAD_BYTES)}")
+            self._break(_HEAD_TOO_LARGE)
 
     def drop(self) -> None:
         self._reader, self.is_usable = None, False
@@ -59,6 +61,8 @@ class ReplyParser:
         self._fields.append((name, value.rstrip()))
 
     def on_headers_complete(self) -> None:
+        if self._unplaced > MAX_HEAD_BYTES and size_of(self._fields) > MAX_HEAD_BYTES:
+            self._break(_HEAD_TOO_LARGE)
         self._unplaced = 0
         status = self._parser.get_status_code()
         if self._reader is None or (100 <= status < 200 and status != 101):

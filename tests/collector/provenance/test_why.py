@@ -119,7 +119,7 @@ def test_a_long_conversation_is_folded(history):
 def test_wide_and_deep_graphs_give_a_short_answer(history):
     chain = root = history.tool("a", "fetch_page", by="sdk", at=1)
     for _ in range(1500):
-        chain = history.event(events.MODEL_CALL, "a", parents=[chain], by="sdk", at=2)
+        chain = history.event(events.TOOL_CALL, "a", parents=[chain], by="sdk", at=2)
     wide = [history.event(events.MODEL_CALL, "b", parents=[root], by="sdk", at=2) for _ in range(10_000)]
     joins = [history.event(events.MODEL_CALL, "b", parents=wide[at::10], by="sdk", at=3) for at in range(10)]
     last = history.tool("b", "pay", parents=joins, at=4)

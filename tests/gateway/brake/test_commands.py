@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.brakes import Gateway, caller, configure, eventually, tool
+from tests.support.brakes import Gateway, caller, configure, eventually, lose_state, tool
 from tests.support.ports import free_port
 from wake_collector.errors import WakeError
 from wake_gateway import ports
@@ -119,7 +118,7 @@ async def test_quarantine_agents_and_origins(site):
 
 
 async def test_state_reset(site):
-    shutil.rmtree(site.config.home / "state")
+    lose_state(site.config.home)
     await eventually(site.gateway.brake.problems)
     assert "wake state reset" in await site.wake("halts", exits=1)
     assert "fresh state" in await site.wake("state", "reset")

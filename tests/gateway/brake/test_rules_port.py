@@ -1,12 +1,11 @@
 import asyncio
-import shutil
 from contextlib import asynccontextmanager
 
 import msgspec
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from tests.support.brakes import OPERATOR, Gateway, configure, eventually
+from tests.support.brakes import OPERATOR, Gateway, configure, eventually, lose_state
 from wake.rules import HaltRule, QuarantineRule, Rules
 from wake_gateway.brake.rules_port import rules_app
 
@@ -92,7 +91,7 @@ async def test_a_process_confirms_through_any_replica(tmp_path, postgres):
 
 async def test_a_lost_state_hides_everything(tmp_path):
     async with Gateway(configure(tmp_path)) as gateway, port(gateway) as client, following([client], "p", "a") as had:
-        shutil.rmtree(tmp_path / ".wake/state")
+        lose_state(tmp_path / ".wake")
         await eventually(lambda: had[-1].hidden_by == "uninitialized-state")
         await gateway.desk.reset(OPERATOR)
         await eventually(lambda: had[-1].hidden_by is None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, settled, tool
+from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, lose_state, settled, tool
 from tests.support.postgres import run_sql
 from wake_collector.errors import WakeError
 from wake_gateway.brake import changes, ledger, sqlite, state
@@ -25,7 +25,7 @@ def lose(gateway):
     if gateway.config.state.url:
         run_sql(gateway.config.state.url, "DROP TABLE wake_orders")
     else:
-        shutil.rmtree(gateway.config.home / "state")
+        lose_state(gateway.config.home)
 
 
 async def test_a_state_that_was_never_made_refuses_everything(tmp_path, url):
