@@ -638,3 +638,12 @@ def test_a_halt_that_finds_both_halves_of_http_sse_denies_the_call_once(stack, c
     stack.flush()
 
     assert [event.payload["method"] for event in stack.events("denied", agent=agent)] == ["tools/call"]
+
+
+def test_an_answer_that_the_server_rejects_is_still_recorded(stack, client, upstream, agent):
+    upstream.script = lambda request: request.reply({"jsonrpc": "2.0", "id": None, "error": {"code": -32600}}, 400)
+
+    client.post("/mcp/crm", json={"jsonrpc": "2.0", "id": 1, "result": {"said": "this"}})
+
+    [event] = stack.events("mcp_message", agent=agent)
+    assert event.payload == {"input": {"said": "this"}, "output": {"code": -32600}}

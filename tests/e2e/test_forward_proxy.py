@@ -177,6 +177,9 @@ def test_mcp_and_a2a_to_a_listed_host_are_known_by_their_bodies(stack, client, s
 
     for body in (wipe.encode(), wipe.encode("utf-16"), wipe[:-1].encode() + b', "method": "x"}', f"[{wipe}]".encode()):
         assert "wake-halt" in client.post(f"{web.url}/any", content=body).headers
+    twice = wipe[:-1].replace("jsonrpc", "other") + ', "method": 1}'
+    for body in (twice, f"[0, {twice}]", wipe.replace("tools/call", "tools/call\\u0000")):
+        assert "wake-halt" in client.post(f"{web.url}/any", content=body).headers
     assert not web.received
     client.post(f"{web.url}/any", json=tool_call("lookup"))
     client.post(f"{web.url}/any", json=a2a_message())

@@ -45,7 +45,11 @@ def body_part(body: bytes) -> Part:
 
 
 def value_part(value: object) -> Part:
-    return json_part(_encode(value))
+    try:
+        return json_part(_encode(value))
+    except RecursionError:
+        # It could just be read, and can't quite be written. Its event must not be lost with it.
+        return marked_cut(NULL)
 
 
 def marked_cut(part: Part) -> Part:

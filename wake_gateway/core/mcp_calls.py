@@ -124,7 +124,7 @@ class McpCall:
         if self.task_id is not None and self.method in mcp.HOUSEKEEPING:
             return self._answer_poll(message, outcome, reader)
         self.enter(reader)
-        if self.origin is not None:
+        if self.origin is not None or self._event is not None:
             is_ok = self._judge(message, outcome, reader)
             self._record(json_part(message.error if message.failed else message.result), is_ok, reader)
         self.settle()

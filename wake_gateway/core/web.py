@@ -83,16 +83,16 @@ def protocol_of(visit: Visit, body: bytes) -> str | None:
         if b'"method"' in body.replace(b"\0", b"").lower():
             raise Unreadable("its body looks like JSON-RPC, but is not JSON in UTF-8")
         return None
-    is_batch = isinstance(value, list)
-    for message in jsontext.objects_in(value if is_batch else [value]):
-        folded = {key.casefold(): member for key, member in message.items()}
-        method = str(folded.get("method")).strip().casefold()
+    messages = zip(value, jsontext.items(body, "its body"), strict=True) if isinstance(value, list) else [(value, body)]
+    for message, text in messages:
+        folded = {key.casefold(): member for key, member in jsontext.object_at(message).items()}
+        method = str(folded.get("method")).partition("\0")[0].strip().casefold()
         is_mcp_client = b"mcp-protocol-version" in visit.head.headers or mcp.SESSION_HEADER in visit.head.headers
         if method in a2a.METHODS and not (is_mcp_client and method in mcp.METHODS):
             return "a2a"
         if (method in mcp.METHODS or is_mcp_client) and ("jsonrpc" in folded or "/" in method):
             return "mcp"
-        if "jsonrpc" in folded and not is_batch:
+        if "jsonrpc" in folded or {"method", "params"} <= folded.keys():
             # A repeated method would show only its last value here, and some servers act on the first.
-            jsontext.members(body, "its body", jsonrpc.ENVELOPE)
+            jsontext.members(text, "its body", jsonrpc.ENVELOPE)
     return "a2a" if visit.rest.casefold().rstrip("/").endswith(("/message:send", "/message:stream")) else None

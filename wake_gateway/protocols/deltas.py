@@ -9,6 +9,8 @@ from typing import Any
 from wake_gateway.protocols import jsontext
 from wake_gateway.protocols.jsontext import object_at, objects_in, text_at
 
+MAX_DEPTH = 200
+
 # What one member or item is reckoned to cost, so that a stream of empty deltas can't grow without end.
 _SLOT_BYTES = 16
 # Chat chunks repeat these whole, where other strings continue.
@@ -45,7 +47,11 @@ class Reassembly:
 
     def add(self, event: dict[str, Any], size: int) -> None:
         kind = text_at(event, "type") or ""
-        if kind == "error" or event.get("error"):
+        if size > 2 * MAX_DEPTH and _is_too_deep(event):
+            # Joining recurses, so such an event is only kept, as it came.
+            if self._spend(size):
+                self._unknown.append(event)
+        elif kind == "error" or event.get("error"):
             self.failed = self.finished = True
             self._whole["error"] = event.get("error") or event
         elif "choices" in event:
@@ -172,6 +178,15 @@ class Reassembly:
         self._room -= size
         self.is_cut = self._room < 0
         return not self.is_cut
+
+
+def _is_too_deep(event: dict[str, Any]) -> bool:
+    level: list[Any] = [event]
+    for _ in range(MAX_DEPTH):
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def _settled(value: Any) -> Any:

@@ -105,3 +105,11 @@ def test_a_bomb_stops_soon_after_the_limit(name):
 def test_only_readable_codings_are_asked_for():
     assert readable_offers(b"gzip, dcb;q=1, br;q=0.5, *") == b"gzip, br;q=0.5"
     assert readable_offers(b"lzma") == b"identity"
+
+
+def test_a_deeply_nested_event_is_kept_beside_the_joined_text():
+    deep = {"choices": [{"delta": json.loads('{"a":' * 1200 + "1" + "}" * 1200)}]}
+
+    output = reassembled([*providers.chat("hello", {})[1], deep]).output()
+
+    assert (output["choices"][0]["message"]["content"], len(output["events"])) == ("hello", 1)
