@@ -290,3 +290,21 @@ def test_a_server_name_that_differs_from_the_tunnels_host_is_refused(stack, serv
         wire.socket = trusting(stack).wrap_socket(wire.socket, server_hostname="fronted.test")
 
         assert wire.send(request("/mcp", tool_call(), host=f"localhost:{routed.port}")).answer().status == 421
+
+
+def test_over_tls_the_svid_of_the_outer_handshake_names_the_caller(tmp_path, servers, authority):
+    routed = servers[0]
+    toml = '[gateway]\nproxy_listen = "{proxy}"\ntls = true\n' + route("crm", "mcp", f"{routed.url}/mcp")
+    with Stack(tmp_path, toml, env={"SSL_CERT_FILE": str(authority.path)}) as stack:
+        stack.wake("token", "support", "--svid", "--out", tmp_path / "svid.pem")
+        outer = ssl.create_default_context(cafile=tmp_path / "svid.pem")
+        outer.load_cert_chain(tmp_path / "svid.pem")
+        proxy = httpx.Proxy(f"https://127.0.0.1:{stack.ports['proxy']}", ssl_context=outer)
+        with httpx.Client(proxy=proxy, verify=trusting(stack), trust_env=False, timeout=PATIENCE) as client:
+            assert client.post(f"{routed.url}/mcp", json=tool_call()).json()["result"]["content"]
+        for port in ("proxy", "listen"):
+            with Wire(stack.ports[port]) as wire:
+                assert wire.send(request("/mcp/crm", tool_call(), **stack.headers("support"))).answer() is None
+
+        [call] = stack.events("tool_call")
+    assert (call.agent.rpartition("/")[2], len(routed.received)) == ("support", 1)

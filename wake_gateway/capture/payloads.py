@@ -33,7 +33,9 @@ def json_part(text: bytes | Raw | None) -> Part:
         return NULL
     if len(text) <= MAX_PART_BYTES:
         whole = bytes(text)
-        redacted = redact(whole if whole.isascii() else whole.decode(errors="replace").encode())
+        if not whole.isascii() and "\ufffd" in (decoded := whole.decode(errors="replace")):
+            whole = decoded.encode()
+        redacted = redact(whole)
         return Part(redacted.text, redacted.kinds)
     redacted = redact(bytes(memoryview(text)[:KEPT_BYTES]), MAX_PART_BYTES)
     return Part(_encode(redacted.text.decode(errors="replace")), redacted.kinds, is_cut=True)
