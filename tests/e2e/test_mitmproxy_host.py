@@ -34,7 +34,7 @@ def sabotage(kind, name):
 for kind, names in {
     Door: "receive check",
     Brake: "admit entered",
-    McpConversation: "read begin on_head on_event ending",
+    McpConversation: "read begin on_head on_event ending finish",
     Hooks: "client_connected next_layer requestheaders request server_connected responseheaders response",
 }.items():
     for name in names.split():
@@ -269,3 +269,30 @@ def test_a_taken_port_is_named(tmp_path, key):
     assert stack.gateway.returncode == 1
     assert f"can't listen on 127.0.0.1:{stack.ports[key]}: Address already in use" in stack.output()
     assert "Traceback" not in stack.output()
+
+
+def test_a_fault_in_finishing_an_event_is_logged_as_a_gap(tmp_path, upstream):
+    addon = tmp_path / "addon.py"
+    addon.write_text(ADDON.read_text() + SABOTAGE)
+    (tmp_path / "fault").write_text("finish")
+    with Stack(tmp_path, crm(upstream), addon=addon) as stack:
+        assert "secret" not in outcome(stack)
+
+        assert stack.events("gap")[0]["wake.gap.reason"] == "unloggable"
+
+
+def test_a_flow_that_was_cut_is_saved_without_its_routes_secrets(tmp_path, upstream):
+    upstream.script = lambda request: request.hold()
+    toml = route("crm", "mcp", f"{upstream.url}/mcp?key=in-the-query", 'headers = { x-key = "in-a-header" }')
+    options = {"adapter": "stock", "mitmdump": ["-w", tmp_path / "flows"], "collector": False}
+    with Stack(tmp_path, toml, **options) as stack, ThreadPoolExecutor() as pool:
+        call = pool.submit(outcome, stack)
+        wait_for(lambda: upstream.received)
+        stack.control("halt", agents=["support"])
+        assert "halted" in call.result()
+        wait_for(lambda: (tmp_path / "flows").stat().st_size)
+        stack.stop_gateway()
+
+    saved = (tmp_path / "flows").read_bytes()
+    assert upstream.received[0].target == "/mcp?key=in-the-query"
+    assert [text for text in (b"tools/call", b"in-the-query", b"in-a-header") if text in saved] == [b"tools/call"]

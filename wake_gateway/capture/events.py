@@ -23,6 +23,8 @@ class Sink(Protocol):
 
     def put(self, event: Event, /) -> None: ...
 
+    def lose(self, reason: str, count: int, /) -> None: ...
+
 
 class Recorder:
     __slots__ = ("_keeps_payloads", "_shared", "_sink")

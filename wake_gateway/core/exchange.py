@@ -293,4 +293,8 @@ class Exchange:
             if outcome != "answered" and self._passage is not None:
                 self._passage.break_off()
         finally:
-            conversation.finish(failure, is_complete=outcome == "answered")
+            try:
+                conversation.finish(failure, is_complete=outcome == "answered")
+            except Exception:
+                self._gateway.sink.lose("unloggable", 1)
+                raise

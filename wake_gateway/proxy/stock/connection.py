@@ -38,6 +38,8 @@ class Connection:
         self.tunnel_fields: Fields = []
         self.exchange: Exchange | None = None
         self.route: Route | None = None
+        self.last_route: Route | None = None
+        """Outlasts a cut, after which the flow still holds the route's secrets."""
         self.stage = Stage.WAITING
         self.answer: Reply | None = None
         self.secured: object = None

@@ -132,7 +132,7 @@ class Hooks:
             request.data.http_version, request.data.authority = b"HTTP/1.1", b""
             request.data.path, request.data.content = outgoing.target.encode(), outgoing.body
             request.headers = http.Headers(framing.request_fields(outgoing))
-            connection.route = outgoing.route
+            connection.route = connection.last_route = outgoing.route
 
     def server_connect(self, data: server_hooks.ServerConnectionHookData) -> None:
         connection = self._connections.get(data.client.id)
@@ -227,5 +227,8 @@ def _stream(exchange: Exchange, chunk: bytes) -> list[bytes]:
 
 def _forget_credentials(flow: http.HTTPFlow, connection: Connection) -> None:
     """Other addons see the flow, and `-w` saves it."""
-    added = frozenset(name for name, _ in connection.route.fields[1:]) if connection.route else frozenset()
+    route = connection.last_route
+    added = frozenset(name for name, _ in route.fields[1:]) if route else frozenset()
+    if route and route.query:
+        flow.request.data.path = flow.request.data.path.replace(b"?" + route.query.encode(), b"?", 1)
     flow.request.headers = http.Headers(without(flow.request.headers.fields, _CREDENTIALS | added))
