@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from wake.coverage import names_under
+from wake.coverage import names_under_any
 
 if TYPE_CHECKING:
     from wake.quarantine import Quarantine
@@ -50,7 +50,7 @@ def refusal(quarantine: Quarantine | None, names: Iterable[str]) -> Refusal | No
             return Refusal(rules, f"Wake refused this call ({rules}): it doesn't know which halts are in force.")
         if not rules.halts:
             return None
-        under = {part for name in (quarantine.agent, *names) for part in names_under(name)}
+        under = names_under_any((quarantine.agent, *names))
         for halt in rules.halts:
             if halt.fleet or not under.isdisjoint(halt.agents):
                 reason = f" Reason: {halt.reason}" if halt.reason else ""

@@ -10,7 +10,7 @@ from functools import lru_cache
 import msgspec
 
 from wake import events
-from wake.coverage import names_under
+from wake.coverage import outermost
 from wake_collector.provenance.logged import Logged, as_list
 from wake_collector.provenance.marks import Marks, digest
 from wake_collector.provenance.passage import HANDLE, REQUEST, SAID, Passage, Speech
@@ -71,7 +71,7 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
 @lru_cache(4096)
 def scope_of(agent: str) -> int:
     """An agent and its sub-agents pass text around out of the gateway's sight, so they are searched as one."""
-    return digest(min(names_under(agent), key=len))
+    return digest(outermost(agent))
 
 
 def reply_marks(passages: Sequence[Passage], end: int) -> list[int]:
