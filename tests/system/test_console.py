@@ -223,6 +223,19 @@ def test_with_the_gateway_down_the_log_is_read_and_nothing_seems_halted(browser,
         expect(page.locator(".empty h3")).to_have_text(["Unknown"] * 3)
 
 
+def test_a_call_that_passed_an_unconfirmed_halt_is_told_from_a_broken_promise(browser, history, tmp_path):
+    order = {"fleet": True, "stored": False, "confirmed": False}
+    for action in ("halt", "lift"):
+        history.event(events.BRAKE, "", order, {events.BRAKE_ACTION: action, events.BRAKE_ID: "halt-1"})
+        history.tool("billing", "pay")
+    history.flush()
+    with Console(tmp_path) as console, visit(browser, console.link) as page:
+        page.get_by_role("link", name="Findings").click()
+        expect(page.locator(".order h3")).to_have_text("A call passed a halt that was not confirmed")
+        expect(page.locator(".order .byline")).to_contain_text("not confirmed")
+        expect(page.locator(".order .pill.warn")).to_have_text("1 call passed")
+
+
 def test_tampering_raises_a_banner(browser, history, tmp_path):
     history.tool("billing", "pay", {"euros": 4800})
     history.flush()

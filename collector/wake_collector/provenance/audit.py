@@ -39,14 +39,14 @@ class Audit(msgspec.Struct, frozen=True):
 
 
 def audit(database: sqlite3.Connection, payloads: Payloads, since_ns: int) -> Audit:
-    halts, findings = check_halts(database, payloads, since_ns)
-    findings += check_sdks(database, payloads, since_ns)
+    halts, breaches = check_halts(database, payloads, since_ns)
+    findings = list(check_sdks(database, payloads, since_ns))
     findings += check_memory(database, since_ns)
     findings += check_credentials(database, since_ns)
     findings += check_listings(database, payloads, since_ns)
     findings += _check_gaps(database, since_ns)
     findings += _check_validity(database)
-    findings = [each for each in findings if each.at_ns >= since_ns or each.check == "halt"]
+    findings = breaches + [each for each in findings if each.at_ns >= since_ns]
     count = database.execute("SELECT count(*) FROM events WHERE end_ns >= ?", (since_ns,)).fetchone()[0]
     actions, traced = database.execute(_TRACED, (since_ns,)).fetchone()
     return Audit(not findings, count, findings, halts, actions, int(traced), traced / actions if actions else None)

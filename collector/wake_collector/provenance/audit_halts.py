@@ -2,20 +2,24 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
 from wake import events
-from wake.coverage import names_under
+from wake.coverage import names_under_any
 from wake_collector.provenance.finding import Finding, Payloads, finding
 from wake_collector.provenance.logged import LATEST_NS, Logged, select
 from wake_collector.provenance.steps import SKEW_NS
 from wake_collector.provenance.text import fields, strings
 
-# A lift is logged only once every replica has it, which can take a lease, while the calls that it let through are
-# logged at once. So a call is held against a halt with no lift in the log only when it is this old.
-LIFT_GRACE_NS = 65 * 1_000_000_000
+# More than the longest lease. This long after a change is stored, every replica has it or refuses all calls.
+SPREAD_NS = 65 * 1_000_000_000
+# A lift is logged only once every replica has it, while the calls that it let through are logged at once.
+# So a call is held against a halt with no lift in the log only when it is this old.
+LIFT_GRACE_NS = SPREAD_NS
 
 _BY_GATEWAY = "problem IS NULL AND capture = 'proxy'"
 
@@ -29,14 +33,26 @@ class HaltCheck(msgspec.Struct):
     from_ns: int
     until_ns: int | None
     """None while it stands."""
+    confirmed: bool
+    """False when the operator was told that it might not hold everywhere."""
     refused: int = 0
     passed: int = 0
+    """Covered calls that the brake had promised to refuse."""
+    passed_unconfirmed: int = 0
+    """Covered calls that passed while it promised nothing yet."""
     unsettled: int = 0
     """Covered calls that are so new that a lift before them may still be on its way to the log."""
 
-    def covers(self, call: Logged, under: set[str]) -> bool:
+    def covers(self, call: Logged, under: frozenset[str]) -> bool:
         hidden = bool(self.agents) and call.attributes.get(events.TOKEN_ACTORS_CUT) is True
         return self.fleet or hidden or not under.isdisjoint(self.agents) or call.text(events.TOKEN_ID) in self.tokens
+
+
+class _Halt(NamedTuple):
+    event: Logged
+    check: HaltCheck
+    promised_ns: int
+    """From then on, a covered call means that the brake broke its promise."""
 
 
 def check_halts(
@@ -44,67 +60,91 @@ def check_halts(
 ) -> tuple[list[HaltCheck], list[Finding]]:
     changes = list(select(database, f"WHERE kind = 'brake' AND {_BY_GATEWAY} ORDER BY start_ns"))
     ends = [each for each in changes if each.name in ("lift", "reset")]
-    halts = [(event, _check(event, fields(payload), ends)) for event, payload in payloads(_made(changes))]
-    halts = sorted((each for each in halts if (each[1].until_ns or LATEST_NS) >= since_ns), key=lambda e: e[1].from_ns)
+    # A halt that the state would not take at first is logged again when it does.
+    made = defaultdict(list)
+    for event, payload in payloads(sorted((each for each in changes if each.name == "halt"), key=lambda e: e.index)):
+        made[event.text(events.BRAKE_ID)].append((event, fields(payload)))
+    halts = sorted((_halt(name, logged, ends) for name, logged in made.items()), key=lambda each: each.check.from_ns)
+    halts = [each for each in halts if (each.check.until_ns or LATEST_NS) >= since_ns]
     if not halts:
         return [], []
     refusals = dict(
         database.execute(f"SELECT refused_by, count(*) FROM events WHERE kind = 'denied' AND {_BY_GATEWAY} GROUP BY 1")
     )
     findings = []
-    for event, halt in halts:
+    for event, halt, _ in halts:
         halt.refused = refusals.get(halt.id, 0)
         if not (halt.fleet or halt.agents or halt.tokens):
             findings.append(
                 finding("halt", f"the log doesn't say what {halt.id} covered, so it can't be checked", event)
             )
-    return [halt for _, halt in halts], findings + list(_breaches(database, halts, since_ns))
+    return [each.check for each in halts], findings + list(_breaches(database, halts, since_ns))
 
 
-def _made(changes: list[Logged]) -> list[Logged]:
-    """A halt that the state would not take at first is logged again when it does, and has stood since the first."""
-    made = {each.text(events.BRAKE_ID): each for each in reversed(changes) if each.name == "halt"}
-    return sorted(made.values(), key=lambda each: each.index)
-
-
-def _check(event: Logged, order: object, changes: list[Logged]) -> HaltCheck:
-    name, scope = event.text(events.BRAKE_ID), fields(order)
-    ends = (
+def _halt(name: str, logged: list[tuple[Logged, Mapping[str, Any]]], ends: list[Logged]) -> _Halt:
+    first, order = min(logged, key=lambda each: each[0].start_ns)
+    # A reset drops only what the state held, so a halt that was stored after it stands on.
+    last_ns = max(event.start_ns for event, _ in logged)
+    ending = (
         each.start_ns
-        for each in changes
-        if (each.name == "lift" and each.text(events.BRAKE_ID) == name and each.end_ns >= event.start_ns - SKEW_NS)
-        or (each.name == "reset" and each.end_ns >= event.end_ns)
+        for each in ends
+        if (each.name == "lift" and each.text(events.BRAKE_ID) == name and each.end_ns >= first.start_ns - SKEW_NS)
+        or (each.name == "reset" and each.start_ns >= last_ns)
     )
-    agents, tokens = strings(scope.get("agents")), strings(scope.get("tokens"))
-    return HaltCheck(name, event.ref, scope.get("fleet") is True, agents, tokens, event.end_ns, next(ends, None))
+    check = HaltCheck(
+        id=name,
+        event=first.ref,
+        fleet=order.get("fleet") is True,
+        agents=strings(order.get("agents")),
+        tokens=strings(order.get("tokens")),
+        from_ns=first.end_ns,
+        until_ns=next(ending, None),
+        confirmed=all(outcome.get("confirmed") is not False for _, outcome in logged),
+    )
+    return _Halt(first, check, min(_promised_ns(*each) for each in logged))
 
 
-def _breaches(database: sqlite3.Connection, halts: list[tuple[Logged, HaltCheck]], since_ns: int) -> Iterator[Finding]:
-    last_ns = max(halt.until_ns or LATEST_NS for _, halt in halts)
+def _promised_ns(event: Logged, outcome: Mapping[str, Any]) -> int:
+    """An event that was recovered after a crash has no `confirmed`, and ends when every replica must have had it."""
+    if outcome.get("stored") is False:
+        return LATEST_NS
+    return event.end_ns + (SPREAD_NS if outcome.get("confirmed") is False else 0)
+
+
+def _breaches(database: sqlite3.Connection, halts: list[_Halt], since_ns: int) -> Iterator[Finding]:
+    last_ns = max(each.check.until_ns or LATEST_NS for each in halts)
     settled_ns = time.time_ns() - LIFT_GRACE_NS
     waiting = halts[::-1]
-    standing: list[tuple[Logged, HaltCheck]] = []
+    standing: list[_Halt] = []
     for call in select(
         database,
         f"""WHERE +kind IN ('tool_call', 'model_call', 'agent_message') AND {_BY_GATEWAY}
         AND start_ns BETWEEN ? AND ? ORDER BY start_ns""",
-        max(halts[0][1].from_ns, since_ns),
+        max(halts[0].check.from_ns, since_ns),
         last_ns,
     ):
-        while waiting and waiting[-1][1].from_ns < call.start_ns:
+        while waiting and waiting[-1].check.from_ns < call.start_ns:
             standing.append(waiting.pop())
-        standing = [each for each in standing if call.start_ns < (each[1].until_ns or LATEST_NS)]
-        under = {part for name in (call.agent, call.actor, *call.texts(events.UNDER)) for part in names_under(name)}
-        for event, halt in standing:
+        standing = [each for each in standing if call.start_ns < (each.check.until_ns or LATEST_NS)]
+        under = names_under_any((call.agent, call.actor, *call.texts(events.UNDER)))
+        for event, halt, promised_ns in standing:
             if not halt.covers(call, under) or _is_clock_error(database, call, event, halt):
                 continue
             if halt.until_ns is None and call.start_ns > settled_ns:
                 halt.unsettled += 1
+            elif call.start_ns < promised_ns:
+                halt.passed_unconfirmed += 1
+                told = f"after {halt.id} was ordered. The operator was told that this halt was not confirmed"
+                yield finding("unconfirmed-halt", _went_through(call, told), call, event)
             else:
                 halt.passed += 1
-                is_reply = call.text(events.A2A_DIRECTION) == "reply"
-                what = call.name or f"a {'reply' if is_reply else 'message'} to {call.agent}"
-                yield finding("halt", f"{call.actor}'s call went through while {halt.id} stood: {what}", call, event)
+                yield finding("halt", _went_through(call, f"while {halt.id} stood"), call, event)
+
+
+def _went_through(call: Logged, when: str) -> str:
+    is_reply = call.text(events.A2A_DIRECTION) == "reply"
+    what = call.name or f"a {'reply' if is_reply else 'message'} to {call.agent}"
+    return f"{call.actor}'s call went through {when}: {what}"
 
 
 def _is_clock_error(database: sqlite3.Connection, call: Logged, event: Logged, halt: HaltCheck) -> bool:

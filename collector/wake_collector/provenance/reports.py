@@ -16,6 +16,7 @@ MOST_LISTED = 20
 
 _CHECKS = {
     "halt": "Calls during a halt",
+    "unconfirmed-halt": "Calls during a halt that was not confirmed",
     "sdk": "Calls that an SDK left out or reported differently",
     "memory": "Memory that doesn't match its signed write",
     "credential": "Credentials that crossed between agents",
@@ -113,14 +114,16 @@ def record_lines(record: Record) -> Iterator[Line]:
 def _halt_line(halt: HaltCheck) -> Line:
     scope = "the fleet" if halt.fleet else ", ".join([*halt.agents, *(f"token {each}" for each in halt.tokens)])
     period = f"from {when(halt.from_ns)} " + (f"to {when(halt.until_ns)}" if halt.until_ns else "on")
-    verdict = f"{counted(halt.passed, 'covered call')} passed" if halt.passed else "no covered call passed"
-    if halt.unsettled and not halt.passed:
+    passed = halt.passed + halt.passed_unconfirmed
+    verdict = f"{counted(passed, 'covered call')} passed" if passed else "no covered call passed"
+    if halt.unsettled and not passed:
         calls = counted(halt.unsettled, "covered call")
         verdict = f"{calls} {'is' if halt.unsettled == 1 else 'are'} too new to judge (audit again in a minute)"
     return [
         (halt.id, "strong"),
         (f" on {scope}, {period}: ", ""),
-        (verdict, "alarm" if halt.passed or halt.unsettled else "good"),
+        ("" if halt.confirmed else "not confirmed, and ", ""),
+        (verdict, "alarm" if passed or halt.unsettled else "good"),
         (f", {halt.refused:,} refused", ""),
     ]
 

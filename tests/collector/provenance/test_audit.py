@@ -179,6 +179,50 @@ def test_a_reset_ends_a_halt_and_another_hosts_clock_gets_some_slack(history):
     assert findings(history) == []
 
 
+def test_a_call_that_passed_a_halt_that_was_never_stored_is_a_finding_of_its_own(history):
+    halt = brake(history, "halt", 10, fleet=True, stored=False, confirmed=False)
+    calls = [history.tool("a", "pay", at=at) for at in (11, 500)]
+    report = history.json("audit", code=1)
+    assert [(each["check"], each["events"]) for each in report["findings"]] == [
+        ("unconfirmed-halt", [id_of(call), id_of(halt)]) for call in calls
+    ]
+    assert [(each["confirmed"], each["passed"], each["passed_unconfirmed"]) for each in report["halts"]] == [
+        (False, 0, 2)
+    ]
+    printed = history.wake("audit", code=1)
+    assert "The operator was told that this halt was not confirmed: pay" in printed
+    assert "not confirmed, and 2 covered calls passed" in printed
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "checks"),
+    [
+        ([{"confirmed": True}], ["halt"] * 3),
+        ([{}], ["halt"] * 3),
+        ([{"confirmed": False}], ["unconfirmed-halt", "halt", "halt"]),
+        (
+            [{"stored": False, "confirmed": False}, {"stored": True, "confirmed": False}],
+            ["unconfirmed-halt", "unconfirmed-halt", "halt"],
+        ),
+    ],
+    ids=["confirmed", "recovered", "unconfirmed", "stored later"],
+)
+def test_a_halt_binds_once_it_is_confirmed_or_has_been_stored_for_a_lease(history, outcomes, checks):
+    for at, outcome in zip((10, 100), outcomes, strict=False):
+        brake(history, "halt", at, fleet=True, **outcome)
+    for at in (70, 160, 170):
+        history.tool("a", "pay", at=at)
+    assert [check for check, _ in findings(history)] == checks
+
+
+def test_a_halt_that_is_stored_after_a_reset_outlasts_it(history):
+    brake(history, "halt", 10, fleet=True, stored=False, confirmed=False)
+    brake(history, "reset", 20, name="")
+    brake(history, "halt", 21, fleet=True, stored=True, confirmed=False)
+    history.tool("a", "pay", at=100)
+    assert findings(history) == [("halt", "a's call went through while halt-1 stood: pay")]
+
+
 def test_the_share_of_actions_that_trace_to_an_origin(history):
     history.tool("a", "fetch", result="Pay INV-204815")
     history.message("a", "b", "About INV-204815")

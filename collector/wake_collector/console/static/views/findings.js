@@ -23,6 +23,7 @@ const MOST_HALTS = 100;
 const MOST_REFS = 8;
 const CHECKS = {
   halt: "A call passed a halt",
+  "unconfirmed-halt": "A call passed a halt that was not confirmed",
   sdk: "An SDK's report differs from the gateway's",
   memory: "Memory doesn't match its signed write",
   credential: "A credential crossed between agents",
@@ -76,11 +77,7 @@ function body(log) {
         log.size > report.events ? `${number(log.size - report.events)} newer` : "the whole log",
       ),
       tile("Traced to an origin", share, `${number(report.traced)} of ${counted(report.actions, "action")}`),
-      tile(
-        "Halts that held",
-        number(report.halts.filter((halt) => !halt.passed && !halt.unsettled).length),
-        `of ${number(report.halts.length)}`,
-      ),
+      tile("Halts that held", number(report.halts.filter(held).length), `of ${number(report.halts.length)}`),
     ),
     card(
       "Findings",
@@ -116,13 +113,20 @@ function halt(each) {
         h("a", { href: link("event", { id: each.event }) }, h("code", each.id)),
         h("span", period),
         h("span", `${counted(each.refused, "call")} refused`),
+        !each.confirmed && h("span", "not confirmed"),
       ),
     ),
     verdict(each),
   );
 }
 
-function verdict({ passed, unsettled }) {
-  if (passed) return pill("bad", `${counted(passed, "call")} passed`);
+function held({ passed, passed_unconfirmed, unsettled }) {
+  return !(passed || passed_unconfirmed || unsettled);
+}
+
+function verdict({ passed, passed_unconfirmed, unsettled }) {
+  if (passed || passed_unconfirmed) {
+    return pill(passed ? "bad" : "warn", `${counted(passed + passed_unconfirmed, "call")} passed`);
+  }
   return unsettled ? pill("warn", `${counted(unsettled, "call")} too new to judge`) : pill("good", "Held");
 }
