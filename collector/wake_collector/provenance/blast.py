@@ -9,7 +9,7 @@ import msgspec
 
 from wake import events
 from wake_collector.provenance.graph import MOST_EVENTS, Edge, walk
-from wake_collector.provenance.logged import Logged, NoSuchEvent, find, load, matching
+from wake_collector.provenance.logged import AmbiguousEvent, Logged, NoSuchEvent, find, load, matching
 from wake_collector.provenance.shell import commands
 from wake_collector.provenance.text import string
 
@@ -72,9 +72,10 @@ def blast(database: sqlite3.Connection, subject: str) -> Blast:
 def _event(database: sqlite3.Connection, subject: str) -> Logged:
     try:
         return find(database, subject)
-    except NoSuchEvent as error:
-        if "several" in str(error):
-            raise
+    except AmbiguousEvent:
+        raise
+    except NoSuchEvent:
+        pass
     names = [name for (name,) in database.execute("SELECT DISTINCT name FROM origins LIMIT 2000")]
     nearest = get_close_matches(subject, names)
     hint = (

@@ -25,6 +25,10 @@ class NoSuchEvent(WakeError):
     pass
 
 
+class AmbiguousEvent(NoSuchEvent):
+    pass
+
+
 class Logged(msgspec.Struct, frozen=True):
     """Nothing in an event that isn't `valid` can be relied on, and all text in any event is untrusted."""
 
@@ -138,7 +142,7 @@ def find(database: sqlite3.Connection, name: str) -> Logged:
     if not found:
         raise NoSuchEvent(f"the log has no event {name!r}. `wake log tail` lists the latest")
     if len(found) > 1:
-        raise NoSuchEvent(f"{name!r} starts the ids of several events, such as {', '.join(e.ref for e in found)}")
+        raise AmbiguousEvent(f"{name!r} starts the ids of several events, such as {', '.join(e.ref for e in found)}")
     return found[0]
 
 

@@ -87,6 +87,10 @@ def test_an_unknown_or_ambiguous_id_is_an_error(history):
         history.tool("a", "t", attributes={events.EVENT_ID: f"abcdef00-{number}"})
     with pytest.raises(WakeError, match="several events, such as abcdef00-1, abcdef00-2"):
         history.wake("log", "show", "abc")
+    with pytest.raises(WakeError, match="several events"):
+        history.wake("blast", "abc")
+    with pytest.raises(WakeError, match="no origin or event 'tool:several'"):
+        history.wake("blast", "tool:several")
     with pytest.raises(WakeError, match="no event 'zzz'"):
         history.wake("why", "zzz")
     assert "abcdef00-2" in history.wake("log", "tail")
