@@ -13,6 +13,8 @@ TRACES_PATH: Final = "/v1/traces"
 CONTENT_TYPE: Final = "application/json"
 LOGGED_HEADER: Final = "wake-logged"
 """On an answer, it shows that a Wake collector has logged the request, and not some other OTLP receiver."""
+TRY_AGAIN: Final = (408, 429, 502, 503, 504)
+"""The statuses after which the same request may yet be taken."""
 
 
 # Structs are built and encoded several times faster than dicts.

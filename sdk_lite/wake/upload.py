@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 import msgspec
 
 from wake.endpoint import MAX_REASON_CHARACTERS, Answer, Endpoint, Unreachable
-from wake.otlp import CONTENT_TYPE, encode_request
+from wake.otlp import CONTENT_TYPE, TRY_AGAIN, encode_request
 from wake.tokens import Token
 
 REQUEST_SECONDS: Final = 10.0
@@ -17,8 +17,6 @@ REQUEST_SECONDS: Final = 10.0
 RETRY_SECONDS: Final = 30.0
 FIRST_PAUSE_SECONDS: Final = 0.1
 MAX_PAUSE_SECONDS: Final = 5.0
-
-_PASSING: Final = (408, 429, 502, 503, 504)
 
 # Takes seconds, the reason and whether the collector asked for the wait. Says whether to try again.
 Pause = Callable[[float, str, bool], bool]
@@ -76,7 +74,7 @@ class Upload:
             except (Unreachable, OSError, ValueError) as error:
                 reason = str(error)
             else:
-                if answer.status not in _PASSING:
+                if answer.status not in TRY_AGAIN:
                     return answer
                 reason, asked_for = f"the collector answered {answer}", answer.status == 429
                 if answer.retry_after.isdecimal():

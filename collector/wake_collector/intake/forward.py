@@ -12,6 +12,7 @@ import msgspec
 
 from wake import events
 from wake.events import Event
+from wake.otlp import TRY_AGAIN
 from wake_collector.intake import metrics, otlp_protobuf
 from wake_collector.intake.notary import Judged
 from wake_collector.record.redaction import redact, redact_text, redact_value
@@ -26,7 +27,6 @@ STOP_SECONDS = 2.0
 SPAN_OVERHEAD_BYTES = 2048
 """What a span takes in memory beyond its text."""
 
-_TRY_AGAIN = (408, 429, 502, 503, 504)
 _log = logging.getLogger("wake.collector")
 
 
@@ -107,10 +107,10 @@ class Forwarder:
                 break
         body = await asyncio.to_thread(otlp_protobuf.write_request, map(_fit_to_leave, batch))
         response = await self._client.post(self._url, content=body)
-        if response.status_code in _TRY_AGAIN:
+        if response.status_code in TRY_AGAIN:
             raise httpx.HTTPError(f"it answered {response.status_code}")
         if response.is_success:
-            refused, self._failing = min(max(otlp_protobuf.count_rejected(response.content), 0), len(batch)), False
+            refused, self._failing = min(max(_count_rejected(response.content), 0), len(batch)), False
         else:
             refused = len(batch)
             self._note_failure(f"it answered {response.status_code}")
@@ -124,6 +124,13 @@ class Forwarder:
         if not self._failing:
             _log.warning("Can't pass spans on to forward_url: %s", redact_text(why))
         self._failing = True
+
+
+def _count_rejected(answer: bytes) -> int:
+    try:
+        return otlp_protobuf.read_answer(answer, was_taken=True).partial_success.rejected_spans
+    except ValueError:
+        return 0
 
 
 def _size(event: Event) -> int:

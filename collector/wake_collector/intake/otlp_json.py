@@ -1,14 +1,13 @@
 """Reads a trace request in OTLP's JSON encoding."""
 
-import re
 from typing import Any
 
 import msgspec
 
 from wake.events import Event
 from wake_collector.intake.spans import MAX_DEPTH, MAX_SPANS, BadRequest, Span, Spans, TooDeep, TooManySpans, checked
+from wake_collector.json_repair import as_unicode
 
-_SURROGATES = re.compile(r"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -76,7 +75,7 @@ def read_json(body: bytes) -> Spans:
     except _FAULTS:
         # Each span is then decoded alone, so that a bad one costs only itself.
         try:
-            request = _decode_outline(_as_unicode(body))
+            request = _decode_outline(as_unicode(body))
         except _FAULTS as error:
             raise BadRequest(f"the body is not an OTLP trace request in JSON: {error}") from None
     if request.in_snake_case:
@@ -93,11 +92,6 @@ def read_json(body: bytes) -> Spans:
         except (*_FAULTS, TooDeep) as error:
             spans.unreadable.append(str(error))
     return spans
-
-
-def _as_unicode(text: bytes) -> bytes:
-    """JavaScript writes half of a cut emoji as a lone surrogate. That, like a stray byte, becomes U+FFFD."""
-    return _SURROGATES.sub(lambda found: found[1] or "\ufffd", text.decode("utf-8-sig", "replace")).encode()
 
 
 def _span(span: _Span) -> Span:

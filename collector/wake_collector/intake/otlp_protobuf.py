@@ -11,7 +11,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from wake.events import AGENT, AGENT_NAME, PAYLOAD, Event
-from wake_collector.intake.answer import Answer
+from wake_collector.intake.answer import Answer, PartialSuccess
 from wake_collector.intake.spans import MAX_DEPTH, MAX_SPANS, BadRequest, Span, Spans, TooDeep, TooManySpans, checked
 
 CONTENT_TYPE = "application/x-protobuf"
@@ -76,11 +76,15 @@ def write_answer(answer: Answer) -> bytes:
     return response.SerializeToString()
 
 
-def count_rejected(answer: bytes) -> int:
+def read_answer(body: bytes, was_taken: bool) -> Answer:
+    """Raises ValueError."""
     try:
-        return service.ExportTraceServiceResponse.FromString(answer).partial_success.rejected_spans
-    except DecodeError:
-        return 0
+        if not was_taken:
+            return Answer(message=service.ExportTracePartialSuccess.FromString(body).error_message)
+        refused = service.ExportTraceServiceResponse.FromString(body).partial_success
+    except DecodeError as error:
+        raise ValueError(str(error)) from None
+    return Answer(PartialSuccess(refused.rejected_spans, refused.error_message))
 
 
 def _fields(message: bytes, number: int) -> list[bytes]:

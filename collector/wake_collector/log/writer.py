@@ -8,14 +8,12 @@ from typing import Self
 
 from wake_collector.log.anchor import recall, remember
 from wake_collector.log.checkpoint import Checkpoint, sign_checkpoint
-from wake_collector.log.errors import LogBusy, LogDamaged, LogError
+from wake_collector.log.errors import LogDamaged, LogError
 from wake_collector.log.merkle import EMPTY_ROOT, HASH_BYTES, edge_root, leaf_hash, row_root
 from wake_collector.log.note import NoteSigner
 from wake_collector.log.storage import Storage
 from wake_collector.log.tiles import ENTRIES, MAX_ENTRY_BYTES, MAX_PAYLOAD_BYTES, WIDTH, Tile, join_bundle, payload_path
 from wake_collector.log.tree import Tree
-
-__all__ = ["LogBusy", "LogWriter"]
 
 _ROW_BYTES = WIDTH * HASH_BYTES
 

@@ -152,7 +152,8 @@ def test_one_bad_event_never_fails_its_batch(site):
 
     good, broken = make_event(), make_event(attributes={"wake.v": "BROKEN"})
     answer = site.post(otlp_protobuf.write_request([broken, good]).replace(b"BROKEN", b"\xff" * 6), PROTOBUF)
-    assert (otlp_protobuf.count_rejected(answer.content), len(site.entries(good))) == (1, 1)
+    refused = otlp_protobuf.read_answer(answer.content, was_taken=True).partial_success
+    assert (refused.rejected_spans, len(site.entries(good))) == (1, 1)
 
 
 @pytest.mark.parametrize("written", [rb"\ud83d", b"\xff"])
