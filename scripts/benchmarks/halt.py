@@ -1,13 +1,11 @@
 """The whole `wake halt` process, against a running gateway, beside `mitmdump --version`."""
 
-import io
 import json
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import redirect_stdout
 
 from scripts.benchmarks.row import Row
 from tests.support.stack import BIN, Stack
@@ -21,11 +19,7 @@ def timed(stack, *command):
 
 def rows(quick: bool) -> Iterator[Row]:
     halts, baselines, ids = [], [], []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        redirect_stdout(io.StringIO()),
-        Stack(folder, "[agents.support]") as stack,
-    ):
+    with tempfile.TemporaryDirectory() as folder, Stack(folder, "[agents.support]", quiet=True) as stack:
         for _ in range(3 if quick else 9):
             baselines.append(timed(stack, BIN / "mitmdump", "--version")[0])
             took, output = timed(stack, BIN / "wake", "halt", "support", "--json")

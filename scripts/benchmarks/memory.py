@@ -27,7 +27,7 @@ class Counting(Recorder):
         self.count = 0
         self.put = self._count
 
-    def _count(self, event):
+    def _count(self, event, part=None):
         self.count += event.payload is not None
 
 

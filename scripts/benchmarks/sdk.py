@@ -1,7 +1,5 @@
 """What the SDK costs an agent's thread, and how soon a halt reaches a process."""
 
-import contextlib
-import io
 import statistics
 import tempfile
 import time
@@ -129,9 +127,8 @@ def halt_rows(halts):
     """From asking the gateway's control API until it has the process's confirmation, which comes after enforcement."""
     times = []
     with (
-        contextlib.redirect_stdout(io.StringIO()),
         tempfile.TemporaryDirectory() as folder,
-        Stack(folder, "[agents.support]\n") as stack,
+        Stack(folder, "[agents.support]\n", quiet=True) as stack,
         Quarantine(stack.rules_url, "support") as quarantine,
     ):
         for _ in range(halts):
