@@ -12,7 +12,9 @@ from backports import zstd
 
 from tests.support.ports import free_port, wait_for
 from tests.support.stack import Stack, forbid, route
-from tests.support.upstream import Upstream, a2a_message, echo, sse_data, tool_call
+from tests.support.upstream import a2a_message, sse_data, tool_call
+from tests.support.upstream_fixtures import shared_upstream as shared_upstream
+from tests.support.upstream_fixtures import upstream as upstream
 from tests.support.wire import Wire, request
 
 MIB = 1 << 20
@@ -34,18 +36,6 @@ KINDS = {
     ),
 }
 every_kind = pytest.mark.parametrize(("path", "call", "kind", "saying"), KINDS.values(), ids=KINDS)
-
-
-@pytest.fixture(scope="module")
-def shared_upstream():
-    with Upstream() as upstream:
-        yield upstream
-
-
-@pytest.fixture
-def upstream(shared_upstream):
-    shared_upstream.script, shared_upstream.received = echo, []
-    return shared_upstream
 
 
 @pytest.fixture(scope="module")

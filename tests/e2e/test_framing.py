@@ -9,24 +9,14 @@ import pytest
 
 from tests.support.ports import PATIENCE, wait_for
 from tests.support.stack import Stack, route
-from tests.support.upstream import Upstream, echo, tool_call
+from tests.support.upstream import tool_call
+from tests.support.upstream_fixtures import shared_upstream as shared_upstream
+from tests.support.upstream_fixtures import upstream as upstream
 from tests.support.wire import Wire, request
 
 MIB = 1 << 20
 BODY = json.dumps(tool_call()).encode()
 NOTE = b"data: %b\n\n" % json.dumps({"jsonrpc": "2.0", "method": "note", "params": {"text": "a" * MIB}}).encode()
-
-
-@pytest.fixture(scope="module")
-def shared_upstream():
-    with Upstream() as upstream:
-        yield upstream
-
-
-@pytest.fixture
-def upstream(shared_upstream):
-    shared_upstream.script, shared_upstream.received = echo, []
-    return shared_upstream
 
 
 @pytest.fixture(scope="module")
