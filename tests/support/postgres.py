@@ -130,6 +130,8 @@ class Link:
         except OSError:
             near.close()
             return
+        for end in (near, far):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._peers |= {near: far, far: near}
 
     def _forward(self, source):

@@ -56,12 +56,12 @@ class Journal:
         """Stores the change, wakes the other replicas and enforces it here. Gives its version. Call `close` next."""
         self._awaited.add(change.event_id)
         try:
-            version = await self._store.urgently(self._write, change)
+            head = await self._store.urgently(self._store.change, change)
         except BaseException:
             self._awaited.discard(change.event_id)
             raise
-        await self._replica.catch_up()
-        return version
+        await self._replica.catch_up(head)
+        return head.version
 
     def close(self, event: Event, in_force_ns: int, outcome: Mapping[str, Any]) -> None:
         """Records the event of a change, with what came of it."""
@@ -109,13 +109,6 @@ class Journal:
                 self.close(event, time.time_ns(), {"stored": True, "confirmed": False})
                 if self._replica.head.version >= version:
                     self.release(halt.id)
-
-    def _write(self, change: Change) -> int:
-        self._store.check()
-        version = self._store.change(change)
-        with suppress(StateError):
-            self._store.announce()
-        return version
 
     def _clear(self, event_id: str) -> None:
         # If this fails, `recover` records the event again, under the same id, which is better than never.

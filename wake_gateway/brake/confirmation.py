@@ -14,7 +14,7 @@ from wake_gateway.brake.replica import Replica
 from wake_gateway.brake.reports import CutReport, Outcome, ProcessReport, ReplicaReport
 from wake_gateway.brake.store import Lease
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.002, 0.05
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.002, 0.05
 LEASES_TO_WAIT = 2
 """A replica may renew just before it is cut off."""
 
@@ -85,8 +85,8 @@ async def confirm_processes(
 
 
 def _pauses(patience: float) -> Iterator[float]:
-    deadline, pause = time.monotonic() + patience, FIRST_PAUSE
+    """Each is a tenth of the wait so far, so that an answer is never much later than it had to be."""
+    start = time.monotonic()
     yield 0
-    while time.monotonic() < deadline:
-        yield pause
-        pause = min(pause * 1.5, LONGEST_PAUSE)
+    while (waited := time.monotonic() - start) < patience:
+        yield min(max(SHORTEST_PAUSE, waited / 10), LONGEST_PAUSE)

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from wake_collector.errors import WakeError
 
+type Statement = tuple[str, Sequence[Any]]
+
 
 class StateError(WakeError):
     """The state is damaged, so the brake no longer knows what is in force."""
@@ -67,6 +69,11 @@ class Database[C: Connection](ABC):
         """Gives the number of rows changed."""
         with self.writing, self.connection() as connection:
             return connection.execute(sql, parameters).rowcount
+
+    def at_once(self, statements: Sequence[Statement]) -> list[Any]:
+        """Runs them in one transaction, and gives the rows of the first."""
+        with self.transaction() as connection:
+            return [connection.execute(*statement).fetchall() for statement in statements][0]  # noqa: RUF015
 
     @contextmanager
     def transaction(self) -> Iterator[C]:

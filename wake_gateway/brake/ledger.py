@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from itertools import batched
 from typing import Any, NamedTuple
@@ -23,10 +23,13 @@ LEDGER_TABLES = {
     "PRIMARY KEY (space, name, item)",
 }
 
-_MARK = (
-    "INSERT INTO wake_marks VALUES (?, ?, ?, ?, ?) ON CONFLICT (space, name, item) "
-    "DO UPDATE SET value = excluded.value, until = excluded.until WHERE wake_marks.until <= "
+_REPLACE_IF_OVER_BY = (
+    "ON CONFLICT (space, name, item) DO UPDATE SET value = excluded.value, until = excluded.until "
+    "WHERE wake_marks.until <= "
 )
+KEEP_LONGEST = _REPLACE_IF_OVER_BY + "excluded.until"
+_MARK = f"INSERT INTO wake_marks VALUES (?, ?, ?, ?, ?) {KEEP_LONGEST}"
+_CLAIM = f"INSERT INTO wake_marks VALUES (?, ?, ?, ?, ?) {_REPLACE_IF_OVER_BY} ?"
 _COUNT = (
     "INSERT INTO wake_counts VALUES (?, ?, ?) ON CONFLICT (serial, key) "
     "DO UPDATE SET used = wake_counts.used + excluded.used WHERE wake_counts.used + excluded.used <= ?"
@@ -74,7 +77,7 @@ def in_turns[T](items: Iterable[T]) -> Iterator[tuple[T, ...]]:
         yield some
 
 
-def _places(values: Collection[object]) -> str:
+def places(values: Collection[object]) -> str:
     return ", ".join("?" * len(values))
 
 
@@ -107,14 +110,11 @@ class Ledger:
 
     def mark(self, space: Space, marks: Iterable[Mark]) -> None:
         rows = sorted((space.value, digest(each.name), digest(each.item), each.value, each.until) for each in marks)
-        if len(rows) == 1:
-            self._database.write(_MARK + "excluded.until", *rows[0])
-        else:
-            self._write_each(_MARK + "excluded.until", rows)
+        self.write(_MARK, rows)
 
     def claim(self, space: Space, name: str, until: float) -> bool:
         """True for just one of those who claim `name` before it expires."""
-        return bool(self._database.write(_MARK + "?", space.value, digest(name), b"", b"", until, time.time()))
+        return bool(self._database.write(_CLAIM, space.value, digest(name), b"", b"", until, time.time()))
 
     def marks(self, space: Space, names: Iterable[str] | None = None) -> list[tuple[bytes, float]]:
         """The value and expiry of each live mark: of `names`, or of the whole space."""
@@ -122,31 +122,6 @@ class Ledger:
         if names is None:
             return self._database.read(sql, space.value, time.time())
         return self._among(f"{sql} AND name", map(digest, names), space.value, time.time())
-
-    def lacks(
-        self,
-        space: Space,
-        names: Collection[str],
-        until: float,
-        *,
-        sources: Collection[str],
-        items: Collection[str],
-        instead: str,
-    ) -> bool:
-        """Whether any of `names` needs a mark to have `items`, and the live items of `sources`, at `until`.
-
-        One that has the item `instead` needs none. The database compares, so that no mark crosses the network.
-        """
-        held = "SELECT item FROM wake_marks WHERE space = ? AND name = ? AND until >= ?"
-        wanted = f"SELECT item FROM wake_marks WHERE space = ? AND until > ? AND name IN ({_places(sources)})"
-        wanted += " UNION ALL SELECT ?" * len(items)
-        wanting = (space.value, time.time(), *map(digest, sources), *map(digest, items))
-        parameters: list[object] = []
-        for name in names:
-            holding = (space.value, digest(name), until)
-            parameters += (*holding, digest(instead), *wanting, *holding)
-        tests = [f"NOT EXISTS ({held} AND item = ?) AND EXISTS ({wanted} EXCEPT {held})"] * len(names)
-        return bool(tests and self._database.read(f"SELECT 1 WHERE {' OR '.join(tests)}", *parameters))
 
     def erase(self, space: Space, name: str) -> None:
         self._database.write("DELETE FROM wake_marks WHERE space = ? AND name = ?", space.value, digest(name))
@@ -159,21 +134,25 @@ class Ledger:
                 sql = "SELECT until FROM wake_marks WHERE space = ? ORDER BY until DESC LIMIT 1 OFFSET ?"
                 edge = max([edge, *(until for (until,) in self._database.read(sql, space.value, MAX_MARKS))])
             sql = "SELECT space, name, item, until FROM wake_marks WHERE space = ? AND until <= ?"
-            self._write_each(
+            self.write(
                 "DELETE FROM wake_marks WHERE space = ? AND name = ? AND item = ? AND until = ?",
                 sorted(self._database.read(sql, space.value, edge)),
             )
         counted = self._database.read("SELECT DISTINCT serial FROM wake_counts WHERE serial <= ?", version)
-        self._write_each("DELETE FROM wake_counts WHERE serial = ?", sorted(r for r in counted if r[0] not in serials))
+        self.write("DELETE FROM wake_counts WHERE serial = ?", sorted(r for r in counted if r[0] not in serials))
+
+    def write(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Runs `sql` once for each row."""
+        for some in in_turns(rows):
+            if len(some) == 1:
+                self._database.write(sql, *some[0])
+            else:
+                with self._database.transaction() as connection:
+                    connection.executemany(sql, some)
 
     def _among(self, sql: str, values: Iterable[object], *parameters: object) -> list[Any]:
         return [
             row
             for some in batched(values, NAMES_PER_READ)
-            for row in self._database.read(f"{sql} IN ({_places(some)})", *parameters, *some)
+            for row in self._database.read(f"{sql} IN ({places(some)})", *parameters, *some)
         ]
-
-    def _write_each(self, sql: str, rows: Iterable[Any]) -> None:
-        for some in in_turns(rows):
-            with self._database.transaction() as connection:
-                connection.executemany(sql, some)

@@ -5,7 +5,6 @@ for outermost names alone, the holders, and a new sub-agent or instance neither 
 """
 
 import asyncio
-import json
 import re
 import time
 from collections import OrderedDict, deque
@@ -13,9 +12,9 @@ from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 
 from wake.coverage import names_under
+from wake_gateway.brake import notes
 from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.flow import EVERY, MAX_ORIGINS, TOO_MANY, FlowRules, Origin
-from wake_gateway.brake.ledger import Mark, Space
 from wake_gateway.brake.store import Store
 
 CACHED_NOTES = 100_000
@@ -152,11 +151,7 @@ class Origins:
 
     def stored(self, holders: Iterable[str] | None = None) -> dict[str, dict[Origin, float]]:
         """Blocks."""
-        found: dict[str, dict[Origin, float]] = {}
-        for value, until in self._store.ledger.marks(Space.ORIGINS, holders):
-            holder, route, name = json.loads(value)
-            found.setdefault(holder, {})[route, name] = until
-        return found
+        return notes.read(self._store.ledger, holders)
 
     def listed(self, holder: str | None) -> dict[str, dict[Origin, float]]:
         """Blocks. What is stored, and what waits for room on the disk."""
@@ -218,38 +213,16 @@ class Origins:
         return found
 
     def _fetch(self, holders: Sequence[str]) -> Collection[Origin]:
-        return _union(self.stored(holders).values())
+        found: set[Origin] = set()
+        for origins in self.stored(holders).values():
+            # Replicas that write at once can take a holder past the limit.
+            found.update(origins, [TOO_MANY] if len(origins) > MAX_ORIGINS else [])
+        return found
 
     def _write(self, due: _Due, until: float) -> None:
-        self._store.ledger.mark(Space.ORIGINS, [_mark(holder, origin, until) for holder, origin, _ in due])
+        notes.write(self._store.ledger, [(holder, origin) for holder, origin, _ in due], until)
         for _, _, note in due:
             note.stored = until
 
     def _copy(self, senders: Sequence[str], holders: Sequence[str], added: Sequence[Origin]) -> None:
-        until, items = time.time() + self._window, [_item(each) for each in added]
-        ledger = self._store.ledger
-        if not ledger.lacks(Space.ORIGINS, holders, until, sources=senders, items=items, instead=_item(TOO_MANY)):
-            return
-        stored = self.stored({*senders, *holders})
-        origins = _union(stored.get(sender, {}) for sender in senders).union(added)
-        marks = []
-        for holder in holders:
-            held = stored.get(holder, {})
-            passed = origins if len(origins | held.keys()) <= MAX_ORIGINS else (origins & held.keys()) | {TOO_MANY}
-            marks += [_mark(holder, each, until + self._window * SLACK) for each in passed if held.get(each, 0) < until]
-        ledger.mark(Space.ORIGINS, marks)
-
-
-def _union(holdings: Iterable[Collection[Origin]]) -> set[Origin]:
-    found: set[Origin] = set()
-    for origins in holdings:
-        found.update(origins, [TOO_MANY] if len(origins) > MAX_ORIGINS else [])
-    return found
-
-
-def _mark(holder: str, origin: Origin, until: float) -> Mark:
-    return Mark(holder, json.dumps([holder, *origin]).encode(), until, _item(origin))
-
-
-def _item(origin: Origin) -> str:
-    return json.dumps(origin)
+        notes.inherit(self._store.ledger, senders, holders, added, self._window, self._window * SLACK)

@@ -15,8 +15,8 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from wake_collector.errors import WakeError
-from wake_gateway.brake.database import Cursor, Database, StateError, StateMissing, StateUnavailable
-from wake_gateway.brake.store import TABLES, Head, Lease, Store, first_rows, insert_rows
+from wake_gateway.brake.database import Cursor, Database, StateError, Statement, StateMissing, StateUnavailable
+from wake_gateway.brake.store import TABLES, Head, Lease, News, Store, first_rows, insert_rows
 
 LAPSED_REPLICA_SECONDS = 300
 """How long a replica that lost its lease is still named."""
@@ -28,10 +28,13 @@ _TABLES = TABLES | {
 # Leases run on the database's clock alone, so replicas' clocks needn't agree.
 _NOW = "date_part('epoch', clock_timestamp())"
 _ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('wake_state'))"
+_NOTIFY = "SELECT pg_notify('wake_state', ?)"
 _DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 5000, "keepalives_idle": 5, "application_name": "wake"}
 # A replica that is cut off in the middle of a transaction must not keep its locks from the others.
+# The planner overrates tables that it has not analysed, and compiling a query takes ten times as long as a halt's work.
 _SESSION = """
     SET statement_timeout = '15s';
+    SET jit = off;
     SET idle_in_transaction_session_timeout = '5s';
     SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
@@ -80,6 +83,13 @@ class _Server(Database[_Connection]):
         connection.execute(_SESSION)
         return connection
 
+    def at_once(self, statements: Sequence[Statement]) -> list[Any]:
+        """In one round trip, so no lock is held while the network or this process is slow."""
+        sql = "; ".join(sql for sql, _ in statements).replace("?", "%s")
+        parameters = [each for _, parameters in statements for each in parameters]
+        with self.connection() as connection:
+            return psycopg.ClientCursor(connection.raw).execute(sql, parameters).fetchall()
+
     def is_alive(self, connection: _Connection) -> bool:
         # An idle connection has nothing to read, unless the server has said goodbye.
         poller = select.poll()
@@ -104,6 +114,7 @@ class _Server(Database[_Connection]):
 
 class PostgresStore(Store):
     shared = True
+    announcement = ((_NOTIFY, (News.ORDERS.value,)),)
 
     def __init__(self, url: str) -> None:
         self._server = _Server(url)
@@ -139,21 +150,21 @@ class PostgresStore(Store):
     def tidy(self) -> None:
         self._server.write(f"DELETE FROM wake_replicas WHERE until < {_NOW} - ?", LAPSED_REPLICA_SECONDS)
 
-    def listen(self, changed: Callable[[], object]) -> None:
-        threading.Thread(target=self._listen, args=(changed,), name="wake-listen", daemon=True).start()
+    def listen(self, heard: Callable[[str], object]) -> None:
+        threading.Thread(target=self._listen, args=(heard,), name="wake-listen", daemon=True).start()
 
-    def _listen(self, changed: Callable[[], object]) -> None:
+    def _listen(self, heard: Callable[[str], object]) -> None:
         while not self._closed.is_set():
             # Polling finds whatever is announced while this is away. RuntimeError: the loop has closed.
             with suppress(psycopg.Error, RuntimeError), closing(self._server.connect()) as connection:
                 connection.execute("LISTEN wake_state")
                 while not self._closed.is_set():
-                    for _ in connection.raw.notifies(timeout=RELISTEN_SECONDS):
-                        changed()
+                    for notice in connection.raw.notifies(timeout=RELISTEN_SECONDS):
+                        heard(notice.payload)
             self._closed.wait(RELISTEN_SECONDS)
 
-    def announce(self) -> None:
-        self._server.write("NOTIFY wake_state")
+    def announce(self, news: News) -> None:
+        self._server.write(_NOTIFY, news.value)
 
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:
         self._server.write(

@@ -63,14 +63,15 @@ class Replica:
         self.trusted_until = 0.0
         """On the monotonic clock. Past it, every call is refused."""
         self.rules_changed = asyncio.Event()
+        self.nudged = asyncio.Event()
+        self.pause = min(1, self.lease / RENEWALS_PER_LEASE) if store.shared else POLL_SECONDS
+        """Between two looks at the store, unless nudged."""
         self._prepare = prepare
         self._stored: _Orders = []
         self._last_failure = "no answer"
         self._looking = asyncio.Lock()
-        self._nudged = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._next_expiry = math.inf
-        self._pause = min(1, self.lease / RENEWALS_PER_LEASE) if store.shared else POLL_SECONDS
         self._renewal_due = 0.0
 
     def is_trusted(self) -> bool:
@@ -84,21 +85,21 @@ class Replica:
         return refusal(self.error or self._lapse())
 
     async def follow(self) -> None:
-        loop = asyncio.get_running_loop()
-        self.store.listen(lambda: loop.call_soon_threadsafe(self._nudged.set))
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._renewal_due - time.monotonic()):
-                    await self._nudged.wait()
-            self._nudged.clear()
+                    await self.nudged.wait()
+            self.nudged.clear()
             await self.catch_up()
             # The wall clock may have jumped past the timer.
             if time.time() >= self._next_expiry:
                 self._cut_covered()
 
-    async def catch_up(self) -> None:
-        """Enforces all that the store held when this was called, unless it can't be read."""
+    async def catch_up(self, to: Head | None = None) -> None:
+        """Enforces all that the store held when this was called, or all up `to` a change, unless it can't be read."""
         async with self._looking:
+            if to and self.head.includes(to) and not self.error:
+                return
             try:
                 before = self.head
                 await self._look()
@@ -149,7 +150,7 @@ class Replica:
         # A renewal waits for the database's disk, which a halt should not have to do more than once.
         claim = self._claim() if afresh or asked >= self._renewal_due else None
         if claim:
-            self._renewal_due = asked + self._pause
+            self._renewal_due = asked + self.pause
         head, board, adopt = await self.store.urgently(self._read, afresh, claim, flow)
         adopt(head)
         before, self.head = self.head, head
@@ -165,7 +166,7 @@ class Replica:
         trusted_until = asked + self.lease * TRUSTED_LEASE if self.store.shared else math.inf
         if time.monotonic() >= trusted_until or (self.error and not afresh):
             # Trust that ended during this look is regained by the next, which has less to read.
-            self._nudged.set()
+            self.nudged.set()
         elif claim:
             self._trust(trusted_until, is_first=not before.epoch)
 
@@ -181,30 +182,31 @@ class Replica:
     def _read(
         self, afresh: bool, claim: Lease | None, flow: FlowRules
     ) -> tuple[Head, Board | None, Callable[[Head], None]]:
-        self.store.check()
+        if claim or not self.store.shared:
+            self.store.check()
         if afresh:
-            self._read_head()
+            self._require_continuity(self.store.head())
         # The lease comes first. Whoever found it lapsed had stored their halt by then, so the read below finds it.
         if claim:
             self.store.renew(self.id, self.head.epoch, claim)
-        head = self._read_head()
+        head, stored = self.store.since(self.head)
+        self._require_continuity(head)
         is_new = head.epoch != self.head.epoch
         board = None
         if is_new or head.version != self.head.version:
             known = {each.id: each for each in self._stored}
             orders: _Orders = []
-            for name, serial, order in self.store.orders(0 if is_new else self.head.version):
+            for name, serial, order in stored:
                 orders.append(Enforced(order, serial) if isinstance(order, Charter) else order or known[name])
             board = Board(orders, flow)
         return head, board, self._prepare(afresh or is_new)
 
-    def _read_head(self) -> Head:
-        head, known = self.store.head(), self.head
+    def _require_continuity(self, head: Head) -> None:
+        known = self.head
         if head.epoch == known.epoch and head.version < known.version:
             raise StateError(f"the brake's state in {self.store.place} went back in time, and may have lost halts")
         if known.epoch and head.epoch != known.epoch and head.reset_at <= known.reset_at:
             raise StateError(f"the brake's state in {self.store.place} was replaced by another, without its halts")
-        return head
 
     def _claim(self) -> Lease:
         report = msgspec.json.encode(self.exchanges.cuts) if self.store.shared else b""

@@ -16,7 +16,7 @@ from wake_gateway.brake.database import StateError
 from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space, in_turns
 from wake_gateway.brake.origins import holder_of, origin_of
 from wake_gateway.brake.reports import Sighting
-from wake_gateway.brake.store import Store
+from wake_gateway.brake.store import News, Store
 from wake_gateway.config.file import Config
 from wake_gateway.identity.caller import Caller
 from wake_gateway.identity.local import AGENT_PREFIX
@@ -116,6 +116,11 @@ class Roster:
         if newcomers:
             await self._store.aside(self._introduce, newcomers)
 
+    async def meet_newcomers(self) -> None:
+        """Learns the agents that have lately made their first call to another replica."""
+        if self._store.shared:
+            self.learn(await self._store.aside(self.stored, Space.NEWCOMERS))
+
     async def save(self) -> None:
         """On return, every earlier caller is in the store, whichever save took it there."""
         async with self._saving:
@@ -145,7 +150,7 @@ class Roster:
         if self._store.shared:
             until = now + NEWCOMER_LEASES * self._lease
             self._store.ledger.mark(Space.NEWCOMERS, [_named(name, until) for name in names])
-            self._store.announce()
+            self._store.announce(News.NEWCOMERS)
 
     def _save(self, unsaved: dict[Caller, float]) -> None:
         for some in in_turns(unsaved.items()):

@@ -22,7 +22,7 @@ from wake_gateway.brake.processes import Processes
 from wake_gateway.brake.replica import Replica, refusal
 from wake_gateway.brake.roster import Roster
 from wake_gateway.brake.state import awaits_move, open_store
-from wake_gateway.brake.store import Head
+from wake_gateway.brake.store import Head, News
 from wake_gateway.brake.tally import Tally
 from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
 from wake_gateway.config.file import Config
@@ -66,11 +66,17 @@ class Brake:
             await self.journal.recover()
             if self.replica.error is None:
                 await self._tidy()
+        loop, introduced = asyncio.get_running_loop(), asyncio.Event()
+        self.store.listen(
+            lambda news: loop.call_soon_threadsafe((introduced if news == News.NEWCOMERS else self.replica.nudged).set)
+        )
         self._tasks = [
             asyncio.create_task(work)
             for work in (
                 self.replica.follow(),
                 self._repeat(HURRIED_SECONDS, self.roster.save_newcomers, self.processes.save, after=self._hurried),
+                self._repeat(HURRIED_SECONDS, self.roster.meet_newcomers, after=introduced),
+                self._repeat(self.replica.pause, self.roster.meet_newcomers),
                 self._repeat(TIDY_SECONDS, self.journal.save_halts),
                 self._repeat(TIDY_SECONDS, self.origins.flush, self.processes.save, self._tidy),
                 self._repeat(ROSTER_SECONDS, self.roster.save, self.journal.recover),
@@ -237,7 +243,7 @@ class Brake:
             logger.warning("%s: %s", what, error)
 
     def _prepare(self, afresh: bool) -> Callable[[Head], None]:
-        agents = self.roster.stored(Space.AGENTS if afresh else Space.NEWCOMERS) if afresh or self.store.shared else []
+        agents = self.roster.stored(Space.AGENTS) if afresh else []
 
         def adopt(head: Head) -> None:
             before = self.replica.head

@@ -13,7 +13,7 @@ from wake_collector.errors import WakeError
 from wake_collector.log.durable import create_once
 from wake_gateway.brake.database import Database, StateError, StateMissing, StateUnavailable
 from wake_gateway.brake.ledger import LEDGER_TABLES
-from wake_gateway.brake.store import ORDER_TABLES, Head, Store, first_rows, insert_rows
+from wake_gateway.brake.store import ORDER_TABLES, Change, Head, Store, first_rows, insert_rows
 
 CHECKPOINT_BYTES = 8 << 20
 LEDGER_PAGE_BYTES = 1024
@@ -146,6 +146,11 @@ class SqliteStore(Store):
             except StateError:
                 self._order_file.checked = None
                 raise
+
+    def change(self, change: Change) -> Head:
+        # An open connection would go on writing to a file that has been removed.
+        self.check()
+        return super().change(change)
 
     def tidy(self) -> None:
         if self._sync_journal() > CHECKPOINT_BYTES:

@@ -7,7 +7,7 @@ from wake_collector.errors import WakeError
 from wake_collector.log.durable import replace_durably
 from wake_gateway.brake.database import StateMissing
 from wake_gateway.brake.sqlite import SqliteStore
-from wake_gateway.brake.store import Store, new_head
+from wake_gateway.brake.store import Head, Store, new_head
 from wake_gateway.config.file import Config
 
 _SQLITE, _POSTGRESQL = b"sqlite\n", b"postgresql\n"
@@ -54,7 +54,7 @@ def _leave_sqlite(config: Config, store: Store) -> None:
         # Another replica made the shared state, so this one joins it, unless that would drop something.
         try:
             old.check()
-            left = len(old.orders())
+            left = len(old.since(Head())[1])
         except StateMissing:
             left = 0
         if left:
@@ -74,7 +74,7 @@ def move(config: Config) -> tuple[int, str | None]:
     with closing(SqliteStore(config.home / "state")) as old, closing(open_store(config)) as new:
         old.claim()
         old.check()
-        head, orders = old.head(), old.orders()
+        head, orders = old.since(Head())
         # A move that died after the copy may be run again.
         if not new.create(head, source=old) and (new.head().epoch != head.epoch or new.head().version < head.version):
             raise WakeError(f"{new.place} already holds a state, and Wake won't write over it. Use an empty database")

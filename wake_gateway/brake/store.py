@@ -6,12 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from enum import StrEnum
 from typing import Any
 
 import msgspec
 
 from wake_collector.errors import WakeError
-from wake_gateway.brake.database import Connection, Database, StateError
+from wake_gateway.brake.database import Connection, Database, StateError, Statement
 from wake_gateway.brake.ledger import LEDGER_TABLES, Ledger
 from wake_gateway.brake.orders import Charter, Order
 
@@ -29,6 +30,23 @@ ORDER_TABLES = {
 TABLES = ORDER_TABLES | LEDGER_TABLES
 
 _ORDER = msgspec.json.Decoder[Order](Order)
+_SINCE = (
+    "SELECT wake_state.*, id, serial, CASE WHEN epoch <> ? OR serial > ? THEN body END "
+    "FROM wake_state LEFT JOIN wake_orders ON epoch <> ? OR version <> ? ORDER BY serial"
+)
+_ADVANCE = (
+    "UPDATE wake_state SET version = version + 1, clearings = clearings + ?, "
+    "rules_version = CASE WHEN ? THEN version + 1 ELSE rules_version END RETURNING *"
+)
+_PUT = "INSERT INTO wake_orders VALUES (?, (SELECT version FROM wake_state), ?) ON CONFLICT DO NOTHING"
+_UNLOGGED = "INSERT INTO wake_unlogged VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+
+
+class News(StrEnum):
+    """What one replica tells the others to read."""
+
+    ORDERS = "orders"
+    NEWCOMERS = "newcomers"
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -39,6 +57,9 @@ class Head(msgspec.Struct, frozen=True):
     version: int = 0
     rules_version: int = 0
     clearings: int = 0
+
+    def includes(self, other: "Head") -> bool:
+        return self.epoch == other.epoch and self.version >= other.version
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -70,6 +91,8 @@ class Store(ABC):
     shared: bool
     """Whether other gateways use it too. If not, the ledger is quick enough to use from the event loop."""
     place: str
+    announcement: Sequence[Statement] = ()
+    """Part of each change, to wake the other replicas."""
 
     def __init__(self, orders: Database[Any], ledger: Database[Any]) -> None:
         self.databases = dict.fromkeys(ORDER_TABLES, orders) | dict.fromkeys(LEDGER_TABLES, ledger)
@@ -97,10 +120,10 @@ class Store(ABC):
     def claim(self) -> None:  # noqa: B027
         """Takes a state that only one process may use."""
 
-    def listen(self, changed: Callable[[], object]) -> None:  # noqa: B027
-        """Has `changed` called, on any thread, after another replica's `announce`."""
+    def listen(self, heard: Callable[[str], object]) -> None:  # noqa: B027
+        """Has `heard` called, on any thread, with the news that any replica announces."""
 
-    def announce(self) -> None:  # noqa: B027
+    def announce(self, news: News) -> None:  # noqa: B027
         """Wakes the other replicas."""
 
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:  # noqa: B027
@@ -142,40 +165,45 @@ class Store(ABC):
         return None
 
     def head(self) -> Head:
-        rows = self._orders.read("SELECT * FROM wake_state")
+        return self._head_in(self._orders.read("SELECT * FROM wake_state"))
+
+    def since(self, known: Head) -> tuple[Head, list[tuple[str, int, Order | None]]]:
+        """The head and, unless it is `known`, each order's id and serial, oldest first, and the order if it is new."""
+        rows = self._orders.read(_SINCE, known.epoch, known.version, known.epoch, known.version)
+        head = self._head_in(list({row[:-3] for row in rows}))
+        try:
+            return head, [
+                (name, serial, _ORDER.decode(body) if head.epoch != known.epoch or serial > known.version else None)
+                for *_, name, serial, body in rows
+                if name is not None
+            ]
+        except (msgspec.DecodeError, TypeError, UnicodeError) as error:
+            raise StateError(f"the brake's state in {self.place} holds a damaged order: {error}") from None
+
+    def _head_in(self, rows: Sequence[Sequence[Any]]) -> Head:
         if len(rows) != 1:
             raise StateError(f"the brake's state in {self.place} is damaged: it has no version")
         if rows[0][0] != STATE_FORMAT:
             raise StateError(f"the brake's state in {self.place} has format {rows[0][0]}: upgrade Wake to read it")
         return Head(*rows[0][1:])
 
-    def orders(self, known: int = 0) -> list[tuple[str, int, Order | None]]:
-        """The id and serial of each order, oldest first, and the order itself if it is newer than version `known`."""
-        sql = "SELECT id, serial, CASE WHEN serial > ? THEN body END FROM wake_orders ORDER BY serial"
-        rows = self._orders.read(sql, known)
-        try:
-            return [(name, serial, _ORDER.decode(body) if serial > known else None) for name, serial, body in rows]
-        except (msgspec.DecodeError, TypeError, UnicodeError) as error:
-            raise StateError(f"the brake's state in {self.place} holds a damaged order: {error}") from None
-
-    def change(self, change: Change) -> int:
-        """Gives the version that the change made, once it is on disk."""
+    def change(self, change: Change) -> Head:
+        """Gives the head that the change made, once it is on disk and announced."""
         subject = change.put.id if change.put else change.remove
-        for_sdks = subject is not None and not subject.startswith("charter:")
-        with self._orders.transaction() as connection:
-            [(version,)] = connection.execute(
-                "UPDATE wake_state SET version = version + 1, clearings = clearings + ?, "
-                "rules_version = CASE WHEN ? THEN version + 1 ELSE rules_version END RETURNING version",
-                (int(change.clears_origins), for_sdks),
-            ).fetchall()
-            remove = "DELETE FROM wake_orders WHERE id = ?"
-            if change.remove and not connection.execute(remove, (change.remove,)).rowcount:
-                raise Conflict(f"{change.remove} is no longer in force")
-            if change.put:
-                _insert(connection, change.put, version)
-            unlogged = "INSERT INTO wake_unlogged VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-            connection.execute(unlogged, (change.event_id, time.time(), change.event))
-        return int(version)
+        advance = (_ADVANCE, (int(change.clears_origins), subject is not None and not subject.startswith("charter:")))
+        writes: list[Statement] = [(_UNLOGGED, (change.event_id, time.time(), change.event)), *self.announcement]
+        if change.put:
+            writes.append((_PUT, (change.put.id, msgspec.json.encode(change.put))))
+        if change.remove is None and not isinstance(change.put, Charter):
+            # Nothing may stand in the way of a halt, so it has nothing to ask first.
+            rows = self._orders.at_once([advance, *writes])
+        else:
+            with self._orders.transaction() as connection:
+                rows = connection.execute(*advance).fetchall()
+                _make_way(connection, change)
+                for statement in writes:
+                    connection.execute(*statement)
+        return self._head_in(rows)
 
     def unlogged(self, before: float) -> list[tuple[str, bytes]]:
         return self._orders.read("SELECT id, event FROM wake_unlogged WHERE made < ? ORDER BY made", before)
@@ -198,12 +226,11 @@ def insert_rows(connection: Connection, table: str, rows: Sequence[Sequence[Any]
         connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
 
 
-def _insert(connection: Connection, order: Order, serial: int) -> None:
-    # Only charters are capped: nothing may stand in the way of a halt.
-    is_charter = isinstance(order, Charter)
-    if is_charter and connection.execute("SELECT count(*) FROM wake_orders").fetchall()[0][0] >= MAX_ORDERS:
-        raise Conflict(f"{MAX_ORDERS:,} halts and charters are in force: end some with `wake charter end`")
-    row = (order.id, serial, msgspec.json.encode(order))
-    added = connection.execute("INSERT INTO wake_orders VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row).rowcount
-    if is_charter and not added:
-        raise Conflict(f"{order.id} is already in force")
+def _make_way(connection: Connection, change: Change) -> None:
+    if change.remove and not connection.execute("DELETE FROM wake_orders WHERE id = ?", (change.remove,)).rowcount:
+        raise Conflict(f"{change.remove} is no longer in force")
+    if isinstance(change.put, Charter):
+        if connection.execute("SELECT count(*) FROM wake_orders").fetchall()[0][0] >= MAX_ORDERS:
+            raise Conflict(f"{MAX_ORDERS:,} halts and charters are in force: end some with `wake charter end`")
+        if connection.execute("SELECT 1 FROM wake_orders WHERE id = ?", (change.put.id,)).fetchall():
+            raise Conflict(f"{change.put.id} is already in force")

@@ -21,9 +21,9 @@ from wake_gateway.capture.spool_part import Part
 from wake_gateway.config.file import Config
 
 SEND_SECONDS = 0.05
-BUSY_SEND_SECONDS = 0.1
-"""A request and its syncs cost as much as 25 events, so a busy gateway sends half as often."""
-BUSY_EVENTS = 100
+STEADY_SEND_SECONDS = 0.25
+"""A request and its syncs cost as much as 25 events, so while events keep coming, sending slows to this."""
+SLOWING = 1.2
 TIDY_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 2.0
 STOP_SECONDS = 10.0
@@ -111,13 +111,14 @@ class Exporter:
         return ExportStatus(self._spool.waiting, self._spool.size, self._spool.lost, self._error)
 
     async def _keep_sending(self) -> None:
-        backoff = SEND_SECONDS
+        backoff = period = SEND_SECONDS
         while not self._stopping.is_set():
-            began, is_busy = time.monotonic(), self._spool.own.waiting >= BUSY_EVENTS
+            began = time.monotonic()
+            period = min(SLOWING * period, STEADY_SEND_SECONDS) if self._spool.own.waiting else SEND_SECONDS
             try:
                 await self._send_all()
                 backoff = SEND_SECONDS
-                pause = began + (BUSY_SEND_SECONDS if is_busy else SEND_SECONDS) - time.monotonic()
+                pause = began + period - time.monotonic()
             except Exception as error:
                 self._note_failure(error)
                 pause = backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)

@@ -1,6 +1,7 @@
 """How the wake command proves itself to the control API."""
 
 import ssl
+from functools import lru_cache
 
 from wake_collector.errors import WakeError
 from wake_gateway.config.file import Config
@@ -11,8 +12,7 @@ from wake_gateway.identity.tls import Following, client_context, expect_spiffe_i
 def operator_context(config: Config) -> ssl.SSLContext:
     """As the owner of .wake/ for whoever can read its keys, else with the SVID that [identity] leads to."""
     try:
-        pem, root = (config.home / OWNER_FILE).read_bytes(), (config.home / ROOT_FILE).read_bytes()
-        context = expect_spiffe_id(client_context(pem, root), [usual_id("gateway")])
+        return _owner_context((config.home / OWNER_FILE).read_bytes(), (config.home / ROOT_FILE).read_bytes())
     except ssl.SSLError:
         raise WakeError(f"{config.home / OWNER_FILE} is damaged. Remove it and run `wake init`") from None
     except OSError as error:
@@ -22,6 +22,11 @@ def operator_context(config: Config) -> ssl.SSLContext:
             f"can't read {error.filename}: {error.strerror}. Run this as the owner of the gateway's .wake/, "
             "or give [identity] the SVID of a listed operator"
         ) from None
+
+
+@lru_cache(8)
+def _owner_context(pem: bytes, root: bytes) -> ssl.SSLContext:
+    context = expect_spiffe_id(client_context(pem, root), [usual_id("gateway")])
     return Following(ssl.PROTOCOL_TLS_CLIENT, lambda: context, OWNER_SERVER_NAME)
 
 

@@ -53,7 +53,7 @@ async def test_a_halt_waits_for_no_renewal_and_extends_no_lease(replicas, url):
 
 
 async def test_polling_carries_a_halt_that_no_notify_does(replicas, monkeypatch):
-    monkeypatch.setattr(replicas[0].brake.store, "announce", lambda: None)
+    monkeypatch.setattr(replicas[0].brake.store, "announcement", ())
     assert [each.state for each in (await replicas[0].halt("rogue")).replicas] == ["confirmed"] * 3
 
 
@@ -190,8 +190,8 @@ async def test_a_state_remade_by_a_newcomer_is_refused_until_a_reset(replicas, u
 async def test_a_state_that_takes_longer_than_a_lease_to_load_is_still_loaded(tmp_path, url, monkeypatch):
     async with Gateway(configure(tmp_path, url=url)) as first:
         halt = await first.halt("rogue")
-        orders = Store.orders
-        monkeypatch.setattr(Store, "orders", lambda *arguments: time.sleep(1) or orders(*arguments))
+        since = Store.since
+        monkeypatch.setattr(Store, "since", lambda store, known: time.sleep(not known.epoch) or since(store, known))
         async with Gateway(configure(tmp_path, url=url, lease="1s")) as second:
             await eventually(lambda: second.brake.stopped(caller("rogue"), None).causes == (halt.id,))
 
