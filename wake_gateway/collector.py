@@ -26,6 +26,7 @@ from wake_gateway.identity.caller import Presented, Unidentified
 from wake_gateway.identity.service import Identity
 from wake_gateway.identity.tls import peer_chain
 from wake_gateway.ports import metrics_app, serve
+from wake_gateway.protocols.http import index
 
 FOLLOW_SECONDS = 2.0
 """How often it looks for changes to the public folder and to wake.toml."""
@@ -59,7 +60,11 @@ async def run_collector(config: Config, *, standby: bool) -> None:
 
         rates = Rates(settings.sender_events_per_second, settings.sender_bytes_per_second)
         senders = Senders(trust, _authenticator(identity, settings) if settings.asks_credentials else None, rates)
-        tls = identity.listener_context(settings.certificate, settings.key) if settings.speaks_tls else None
+        tls = (
+            identity.listener_context(settings.certificate, settings.key)
+            if settings.speaks_tls(settings.listen)
+            else None
+        )
         if settings.metrics_listen:
             runner = await serve(metrics_app(), "collector.metrics_listen", settings.metrics_listen, None)
             running.push_async_callback(runner.cleanup)
@@ -67,7 +72,7 @@ async def run_collector(config: Config, *, standby: bool) -> None:
             Port(ledger, key, trust, senders, forwarder).app(), "collector.listen", settings.listen, tls
         )
         running.push_async_callback(runner.cleanup)
-        ledger.announce(settings.listen.url(settings.speaks_tls))
+        ledger.announce(settings.url_of(settings.listen))
 
         # What start-up made lasts for good, and each full collection would walk it all again.
         gc.freeze()
@@ -92,11 +97,7 @@ def _forwarder(config: Config) -> Forwarder | None:
 
 def _authenticator(identity: Identity, settings: CollectorSettings) -> Authenticate:
     async def authenticate(request: web.Request) -> str:
-        headers: dict[bytes, bytes] = {}
-        for name, value in request.raw_headers:
-            name = name.lower()
-            headers[name] = headers[name] + b", " + value if name in headers else value
-        tls = request.get_extra_info("ssl_object")
+        headers, tls = index(list(request.raw_headers)), request.get_extra_info("ssl_object")
         presented = Presented(request.method, settings.endpoint + TRACES_PATH, headers, peer_chain(tls) if tls else ())
         try:
             caller = await identity.identify(presented)

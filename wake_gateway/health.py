@@ -2,7 +2,6 @@
 
 import ssl
 
-import httpx
 import msgspec
 
 from wake_collector.errors import WakeError
@@ -13,6 +12,8 @@ COLLECTOR_SECONDS = 5
 
 
 class SpoolHealth(msgspec.Struct, frozen=True):
+    """`lost` counts from this gateway's start, and includes what dead ones lost without telling the log."""
+
     waiting: int
     bytes: int
     lost: int
@@ -54,6 +55,9 @@ def gateway_health(control: Control) -> GatewayHealth:
 
 def collector_health(config: Config) -> CollectorHealth:
     """Of several collectors, the one that holds the log."""
+    # The gateway imports this module for its types, and has no use for httpx's load time.
+    import httpx
+
     # This asks a question and sends no secret. The gateway's own check of the certificate shows in its health.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE

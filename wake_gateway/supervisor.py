@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from wake_collector.errors import WakeError
@@ -20,7 +20,7 @@ RESTART_SECONDS = 5
 class Part:
     """One process. Its lines go to `show`, but for the one that says it is ready."""
 
-    def __init__(self, name: str, config: Config, environment: Mapping[str, str], show: Callable[[str], None]) -> None:
+    def __init__(self, name: str, config: Config, show: Callable[[str], None]) -> None:
         self.name = name
         self.started = time.monotonic()
         self._ready = threading.Event()
@@ -31,7 +31,6 @@ class Part:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | dict(environment),
             errors="replace",
             # Ctrl-C must reach the supervisor alone, or the collector would go before the gateway's last events.
             start_new_session=True,
@@ -71,10 +70,9 @@ class Part:
 
 
 class Supervisor:
-    def __init__(self, config: Config, show: Callable[[str], None], environment: Mapping[str, str] = {}) -> None:
+    def __init__(self, config: Config, show: Callable[[str], None]) -> None:
         self._config = config
         self._show = show
-        self._environment = environment
         self._parts: Sequence[Part] = ()
 
     def __enter__(self) -> Self:
@@ -104,7 +102,7 @@ class Supervisor:
                 self._parts = [gateway, self._start("collector")]
 
     def _start(self, name: str) -> Part:
-        return Part(name, self._config, self._environment, self._show)
+        return Part(name, self._config, self._show)
 
 
 def _stop_with_supervisor() -> None:

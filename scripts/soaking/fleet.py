@@ -99,7 +99,6 @@ class Fleet(ExitStack):
         return run_sql(self.url, "SELECT pg_postmaster_start_time()")[0][0]
 
     def sample(self):
-        self.link.heard.clear()
         for host in (*self.replicas, self.hub):
             with suppress(psutil.Error):
                 process = psutil.Process((host.gateway or host.collector).pid)

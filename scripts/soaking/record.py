@@ -6,7 +6,7 @@ from collections import Counter
 
 from tests.support.stack import BIN
 from wake import events
-from wake_collector.log.note import NoteVerifier
+from wake_collector.log.checker import load_log_key
 from wake_collector.log.reader import LogReader
 from wake_collector.log.storage import open_storage
 from wake_collector.record.entry import parse_entry
@@ -24,7 +24,7 @@ class Record:
 
     @classmethod
     def read(cls, home):
-        record, verifier = cls(), NoteVerifier.parse((home / "public" / "log.vkey").read_text().strip())
+        record, verifier = cls(), load_log_key(home / "public")
         reader = LogReader(open_storage(home / "log"), verifier)
         checkpoint = reader.checkpoint()
         for _, raw in reader.entries(checkpoint, 0, checkpoint.size):
@@ -66,14 +66,13 @@ def verified(folder):
 def audited(folder, confirmed):
     """The faults must show as gaps. Calls may have passed a halt that was never `confirmed`, and nothing else shows."""
     _, report = _wake(folder, "audit")
-    unconfirmed = {halt["id"] for halt in report["halts"]} - confirmed
-    findings, others = Counter(), []
-    for finding in report["findings"]:
-        if finding["check"] == "halt" and unconfirmed.intersection(finding["message"].split()):
-            findings["unconfirmed halt"] += 1
-        else:
-            findings[finding["check"]] += 1
-            others += [] if finding["check"] == "gap" else [finding["message"]]
+    findings = Counter(each["check"] for each in report["findings"])
+    others = [each["message"] for each in report["findings"] if each["check"] not in ("gap", "unconfirmed-halt")]
+    others += [
+        f"{halt['id']} was confirmed, and the log says that it was not"
+        for halt in report["halts"]
+        if halt["id"] in confirmed and not halt["confirmed"]
+    ]
     found = f"{len(report['halts']):,} halts checked in {report['events']:,} events; findings: {dict(findings)}"
     return "gap" in findings and not others, "\n".join([found, *others[:10]])
 

@@ -20,6 +20,7 @@ SABOTAGE = """
 from wake_gateway.brake.service import Brake
 from wake_gateway.core.door import Door
 from wake_gateway.core.mcp import McpConversation
+from wake_gateway.core.visit import Visit
 from wake_gateway.proxy.stock.hooks import Hooks
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def sabotage(kind, name):
 for kind, names in {
     Door: "receive check",
     Brake: "admit entered",
+    Visit: "record_denial",
     McpConversation: "read begin on_head on_event ending finish",
     Hooks: "client_connected next_layer requestheaders request server_connected responseheaders response",
 }.items():
@@ -271,11 +273,14 @@ def test_a_taken_port_is_named(tmp_path, key):
     assert "Traceback" not in stack.output()
 
 
-def test_a_fault_in_finishing_an_event_is_logged_as_a_gap(tmp_path, upstream):
+@pytest.mark.parametrize("fault", ["finish", "record_denial"])
+def test_a_fault_in_making_an_event_is_logged_as_a_gap(tmp_path, upstream, fault):
     addon = tmp_path / "addon.py"
     addon.write_text(ADDON.read_text() + SABOTAGE)
-    (tmp_path / "fault").write_text("finish")
+    (tmp_path / "fault").write_text(fault)
     with Stack(tmp_path, crm(upstream), addon=addon) as stack:
+        if fault == "record_denial":
+            stack.control("halt", fleet=True)
         assert "secret" not in outcome(stack)
 
         assert stack.events("gap")[0]["wake.gap.reason"] == "unloggable"

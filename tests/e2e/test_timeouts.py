@@ -13,8 +13,8 @@ from tests.support.wire import Wire, request
 # Each limit is made small only while a file names it, so that a loaded machine can't trip the others.
 SMALL_LIMITS = """
 from pathlib import Path
-from wake_gateway.proxy import incoming, service
-from wake_gateway.proxy.direct import listener, pool
+from wake_gateway.proxy import incoming, pool, service
+from wake_gateway.proxy.direct import listener
 from wake_gateway.proxy.stock import connection
 
 class Limit(float):

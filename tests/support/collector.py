@@ -52,7 +52,7 @@ class Site:
         listen = f'listen = "{host}:{self.port}"\nmetrics_listen = "127.0.0.1:{self.metrics_port}"'
         (folder / "wake.toml").write_text(f"[collector]\n{listen}\n{settings}")
         self.config = load_config(folder / "wake.toml")
-        self.url = self.config.collector.listen.url(self.config.collector.speaks_tls)
+        self.url = self.config.collector.url_of(self.config.collector.listen)
         authority.create(self.home)
         keys.create(self.home)
         publish_roots(self.public, TRUST_DOMAIN, [authority.Authority(self.home).root])

@@ -95,7 +95,6 @@ class Link:
 
     def __init__(self, server, url):
         self.broken = False
-        self.heard = bytearray()
         self._target = ("127.0.0.1", server.port)
         self._listener = socket.create_server(("127.0.0.1", free_port()))
         self.url = url.replace(f":{server.port}/", f":{self._listener.getsockname()[1]}/")
@@ -137,7 +136,6 @@ class Link:
     def _forward(self, source):
         with suppress(OSError):
             if data := source.recv(1 << 16):
-                self.heard += data
                 self._peers[source].sendall(data)
                 return
         peer = self._peers.pop(source)

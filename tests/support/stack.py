@@ -135,7 +135,7 @@ class Stack:
 
     @property
     def base_url(self):
-        return self.config.gateway.listen.url(self.config.gateway.speaks_tls(self.config.gateway.listen))
+        return self.config.gateway.url_of(self.config.gateway.listen)
 
     @property
     def collector_url(self):
@@ -144,7 +144,7 @@ class Stack:
     @property
     def rules_url(self):
         settings = self.config.gateway
-        return settings.rules_listen.url(settings.speaks_tls(settings.rules_listen))
+        return settings.url_of(settings.rules_listen)
 
     def token(self, agent, subject=None, via=(), ttl=86400):
         return issue_token(self.config, agent, subject, via, ttl).text

@@ -11,13 +11,12 @@ from wake.coverage import names_under
 from wake_gateway.brake.charters import Enforced, Meter
 from wake_gateway.brake.flow import FlowRules
 from wake_gateway.brake.orders import Charter, Halt, Quarantine
-from wake_gateway.brake.patterns import MAX_NAME_LENGTH
 from wake_gateway.brake.verdict import Call, Denial
+from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.identity.caller import Caller
+from wake_gateway.protocols.http import MAX_CAUSES
 
 CACHED_CALLS = 32768
-MAX_CAUSES = 64
-"""Clients refuse a reply whose headers are too long."""
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -111,6 +111,6 @@ class Journal:
                     self.release(halt.id)
 
     def _clear(self, event_id: str) -> None:
-        # If this fails, `recover` records the event again, under the same id, which is better than never.
+        # If this fails, `recover` records the event again, and the collector logs it once.
         with suppress(StateError):
             self._store.logged(event_id)

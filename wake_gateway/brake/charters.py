@@ -9,8 +9,8 @@ import msgspec
 from wake.coverage import names_under
 from wake_gateway.brake.never import Never
 from wake_gateway.brake.orders import Budget, Charter
-from wake_gateway.brake.patterns import PatternIndex, chosen
 from wake_gateway.brake.verdict import Call, Denial
+from wake_gateway.config.patterns import PatternIndex, chosen
 
 
 class Counter(msgspec.Struct, frozen=True, order=True):

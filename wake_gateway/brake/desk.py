@@ -1,15 +1,16 @@
 """What operators can do to the brake. Each change is stored, enforced, confirmed and then recorded."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import msgspec
 
-from wake.coverage import names_under
+from wake.coverage import names_under_any, outermost
 from wake.events import Event
 from wake_collector.errors import WakeError
 from wake_collector.record.redaction import redact_text
@@ -20,7 +21,6 @@ from wake_gateway.brake.confirmation import confirm_processes, confirm_replicas
 from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.ledger import Space
 from wake_gateway.brake.orders import Halt, Order, Quarantine
-from wake_gateway.brake.origins import holder_of
 from wake_gateway.brake.reports import Outcome
 from wake_gateway.brake.service import Brake
 from wake_gateway.brake.state import awaits_move, note_made
@@ -30,6 +30,9 @@ from wake_gateway.brake.terms import draw_up
 MAX_REASON_LENGTH = 1000
 MAX_WAIT_SECONDS = 60
 WAIT_SECONDS = 5.0
+LOGGED_PROBLEMS = 20
+
+logger = logging.getLogger(__name__)
 
 type Names = tuple[str, ...]
 
@@ -84,7 +87,8 @@ class Desk:
         return outcome
 
     async def lift(self, operator: str, id: str, reason: str = "") -> Outcome:
-        async with self._journal.saving_halts:
+        # A halt that is held in memory must not be stored just after it was lifted.
+        async with self._journal.saving_halts if id in self._replica.unsaved else nullcontext():
             await self._replica.catch_up()
             order = self._replica.board.orders.get(id)
             if not isinstance(order, Halt | Quarantine):
@@ -137,8 +141,8 @@ class Desk:
     async def clear_origins(self, operator: str, agent: str, reason: str = "") -> Outcome:
         self._require_state()
         [agent] = self._named([agent])
-        if agent != holder_of(agent):
-            raise WakeError(f"{agent} shares its origins with {holder_of(agent)}, so clear those of {holder_of(agent)}")
+        if agent != outermost(agent):
+            raise WakeError(f"{agent} shares its origins with {outermost(agent)}, so clear those of {outermost(agent)}")
         await self._brake.origins.flush()
         held = (await self._store.urgently(self._brake.origins.stored, [agent])).get(agent, {})
         if not held and (unknown := await names.unknown_among(self._brake, [agent])):
@@ -197,15 +201,21 @@ class Desk:
     ) -> Outcome:
         """`wait` is for SDK processes."""
         version = await self._journal.commit(change_for(event, remove, put, clears))
-        await confirm_replicas(self._replica, version, put.id if isinstance(put, Halt) else "", outcome)
         in_force_ns = time.time_ns()
-        if put and wait is not None:
-            await confirm_processes(self._replica, self._brake.processes, put, version, wait, outcome)
-            in_force_ns = time.time_ns() if outcome.processes and not outcome.unconfirmed else in_force_ns
+        try:
+            await confirm_replicas(self._replica, version, put.id if isinstance(put, Halt) else "", outcome)
+            in_force_ns = time.time_ns()
+            if put and wait is not None:
+                await confirm_processes(self._replica, self._brake.processes, put, version, wait, outcome)
+                in_force_ns = time.time_ns() if outcome.processes and not outcome.unconfirmed else in_force_ns
+        except Exception as error:
+            # The change stands, so the operator and the log must hear of it whatever went wrong.
+            logger.exception("Wake could not confirm a change to the brake")
+            outcome.unconfirmed.append(f"the gateway failed while it asked the others: {error!r}")
         outcome.confirmed = not outcome.unconfirmed
         metrics.UNCONFIRMED.inc(not outcome.confirmed)
         metrics.CONFIRMATION.observe((time.time_ns() - event.start_ns) / 1e9)
-        self._journal.close(event, in_force_ns, {"confirmed": outcome.confirmed, "cut": outcome.cut})
+        self._journal.close(event, in_force_ns, _told(outcome))
         return outcome
 
     def _hold(self, halt: Halt, error: StateError) -> Outcome:
@@ -213,11 +223,12 @@ class Desk:
         event = brake_event("halt", halt.operator, msgspec.to_builtins(halt), halt.id)
         self._journal.hold(halt)
         cuts = self._replica.exchanges.cuts.get(halt.id)
-        self._journal.close(event, time.time_ns(), {"stored": False, "confirmed": False})
         problem = f"it is not stored, so it holds on this gateway alone until the store takes it: {error}"
-        return Outcome(
+        outcome = Outcome(
             id=halt.id, scope=halt.scope, confirmed=False, cut=cuts.count if cuts else 0, unconfirmed=[problem]
         )
+        self._journal.close(event, time.time_ns(), {"stored": False} | _told(outcome))
+        return outcome
 
     def _require_state(self) -> None:
         if self._replica.error:
@@ -250,6 +261,12 @@ def _reason(text: str) -> str:
     return redact_text(text.encode(errors="replace").decode())[:MAX_REASON_LENGTH].strip()
 
 
+def _told(outcome: Outcome) -> dict[str, Any]:
+    """What the log says came of a change."""
+    why = {"unconfirmed": [_reason(each) for each in outcome.unconfirmed[:LOGGED_PROBLEMS]]}
+    return {"confirmed": outcome.confirmed, "cut": outcome.cut} | ({} if outcome.confirmed else why)
+
+
 def _overlap(one: Halt, other: Halt) -> bool:
-    under = {name for agent in other.agents for name in names_under(agent)}
+    under = names_under_any(other.agents)
     return one.fleet or other.fleet or bool(under.intersection(one.agents) or set(one.tokens) & set(other.tokens))

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from wake.coverage import names_under
-from wake_gateway.brake.patterns import PatternIndex, chosen
 from wake_gateway.brake.verdict import Call, Denial, Verdict
 from wake_gateway.config.brake import FlowRule
+from wake_gateway.config.patterns import PatternIndex, chosen
 
 MAX_ORIGINS = 256
 CACHED_ORIGINS = 8192

@@ -4,12 +4,11 @@ import time
 
 import msgspec
 
-from wake.coverage import names_under
+from wake.coverage import names_under_any, outermost
 from wake_gateway.brake.board import Board
 from wake_gateway.brake.database import StateError
 from wake_gateway.brake.flow import EVERY
 from wake_gateway.brake.orders import Halt, Quarantine
-from wake_gateway.brake.origins import holder_of
 from wake_gateway.brake.reports import MAX_ROWS, CharterReport, OriginReport, Sighting
 from wake_gateway.brake.service import Brake
 from wake_gateway.identity.caller import Caller
@@ -45,7 +44,7 @@ class Listings:
 
         def look() -> list[Sighting]:
             found = list(callers)
-            called = {name for each in found for name in names_under(each.agent)}
+            called = names_under_any(each.agent for each in found)
             polling = {name for process in brake.processes.present() for name in process.agents} - called
             found += [Sighting(name, via="sdk") for name in sorted(polling)]
             found += [Sighting(name, via="listed") for name in sorted(brake.roster.listed - called - polling)]
@@ -67,7 +66,7 @@ class Listings:
         def look() -> list[OriginReport]:
             reports = [
                 OriginReport(holder, name, None if name == EVERY else route, until, route if name == EVERY else None)
-                for holder, held in origins.listed(None if agent is None else holder_of(agent)).items()
+                for holder, held in origins.listed(None if agent is None else outermost(agent)).items()
                 for (route, name), stored in held.items()
                 if (until := origins.expiry(holder, (route, name), stored)) > time.time()
             ]
@@ -83,6 +82,5 @@ class Listings:
 
 
 def _caller(sighting: Sighting) -> Caller:
-    names = (sighting.agent, *sighting.actors, sighting.subject or sighting.agent)
-    under = frozenset(each for name in names for each in names_under(name))
+    under = names_under_any((sighting.agent, *sighting.actors, sighting.subject or sighting.agent))
     return Caller(name=sighting.agent, identity=sighting.identity, under=under, cut=sighting.cut)

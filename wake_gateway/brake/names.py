@@ -3,10 +3,9 @@
 import difflib
 from collections.abc import Sequence
 
-from wake.coverage import names_under
+from wake.coverage import names_under, names_under_any, outermost
 from wake_collector.errors import WakeError
 from wake_gateway.brake.ledger import Space
-from wake_gateway.brake.origins import holder_of
 from wake_gateway.brake.reports import Outcome
 from wake_gateway.brake.service import Brake
 
@@ -23,16 +22,16 @@ async def unknown_among(brake: Brake, names: Sequence[str]) -> dict[str, str]:
 
     def look() -> dict[str, str]:
         # A user can be halted too, and an agent may be known to its SDK alone.
-        others = set(brake.roster.stored(Space.NAMES, map(holder_of, doubtful)))
-        others.update(holder_of(agent) for process in brake.processes.present() for agent in process.agents)
+        others = set(brake.roster.stored(Space.NAMES, map(outermost, doubtful)))
+        others.update(outermost(agent) for process in brake.processes.present() for agent in process.agents)
         candidates = {each.lower(): each for each in [*known[:NAMES_TO_COMPARE], *sorted(others)[:NAMES_TO_COMPARE]]}
-        return {name: _unknown(name, candidates) for name in doubtful if holder_of(name) not in others}
+        return {name: _unknown(name, candidates) for name in doubtful if outermost(name) not in others}
 
     return await brake.store.urgently(look)
 
 
 def _unknown(name: str, candidates: dict[str, str]) -> str:
-    holder = holder_of(name)
+    holder = outermost(name)
     near = [candidates[each] + name[len(holder) :] for each in difflib.get_close_matches(holder.lower(), candidates)]
     advice = f"Did you mean {' or '.join(near)}?" if near else "`wake agents` shows who has."
     return f"no agent named {name} is listed or has called. {advice}"
@@ -49,10 +48,10 @@ async def out_of_reach(brake: Brake, names: Sequence[str], outcome: Outcome) -> 
     if not children:
         return []
     await brake.roster.save()
-    family = {each for name in children for each in names_under(name)}
+    family = names_under_any(children)
     seen = set(await brake.store.urgently(brake.roster.stored, Space.NAMES, family))
     # Another replica may not have saved a caller yet.
-    seen.update(each for group in outcome.cuts for each in names_under(group.caller))
+    seen |= names_under_any(group.caller for group in outcome.cuts)
     notes = []
     for name in (each for each in children if each not in seen):
         parents = sorted(names_under(name)[1:], key=len, reverse=True)
@@ -73,7 +72,7 @@ def _misspelt(brake: Brake, name: str) -> list[str]:
     # Instances all look alike, and one that is like another is no slip.
     if "#" in name:
         return []
-    start = f"{holder_of(name)}/"
+    start = f"{outermost(name)}/"
     kin = [each for each in brake.roster.stored(Space.NAMES) if each.startswith(start) and "#" not in each]
     kin = [each for each in kin[-NAMES_TO_COMPARE:] if each not in names_under(name)]
     near = difflib.get_close_matches(name[len(start) :], [each[len(start) :] for each in kin], 1, 0.75)

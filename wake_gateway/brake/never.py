@@ -9,8 +9,8 @@ from typing import Any
 import cedarpy
 
 from wake.coverage import names_under
-from wake_gateway.brake.patterns import check_names
 from wake_gateway.brake.verdict import Call
+from wake_gateway.config.patterns import check_names
 
 # Cedar's parser recurses, and overflowing its stack would end the process.
 MAX_BYTES = 64 << 10

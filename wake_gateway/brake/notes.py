@@ -8,7 +8,7 @@ from functools import lru_cache
 from wake_gateway.brake.flow import CACHED_ORIGINS, MAX_ORIGINS, TOO_MANY, Origin
 from wake_gateway.brake.ledger import KEEP_LONGEST, Ledger, Mark, Space, digest, places
 
-# Rows are locked in the order of their items, as `Ledger.mark` does, so that no replicas wait for each other in a circle.
+# Rows are locked in the order of their items, as `Ledger.mark` does, so that replicas never wait in a circle.
 _INHERIT = f"""
     WITH held AS (
         SELECT item, until >= ? AS lasts FROM wake_marks WHERE space = '{Space.ORIGINS}' AND name = ? AND until > ?

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from wake_gateway.brake.patterns import check_given, check_names, check_patterns, check_scope
+from wake_gateway.config.patterns import check_given, check_names, check_patterns, check_scope
 from wake_gateway.config.values import Section
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]

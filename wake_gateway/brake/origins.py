@@ -10,6 +10,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
 from wake.coverage import names_under
 from wake_gateway.brake import notes
@@ -22,10 +23,6 @@ SLACK = 1 / 16
 """A stored note lasts this much of a window longer than it must, so that a busy stream seldom writes."""
 
 _INSTANCE = re.compile(r"#[^/]*")
-
-
-def holder_of(name: str) -> str:
-    return min(names_under(name), key=len)
 
 
 def origin_of(agent: str) -> str:
@@ -107,8 +104,8 @@ class Origins:
             return self._store.soon(self._write, due, until)
         # Content that no rule minds waits for neither the network nor a full disk. `flush` sees that its note arrives.
         try:
-            if written := self._store.soon(self._write, due, until):
-                self._behind.append((written, due, until))
+            if tried := self._store.soon(self._try_write if self._store.shared else self._write, due, until):
+                self._behind.append((tried, due, until))
         except StateUnavailable:
             if len(self._unwritten) >= CACHED_NOTES:
                 raise
@@ -130,10 +127,9 @@ class Origins:
         """Finishes the writes that no content waited for."""
         async with self._flushing:
             for _ in range(len(self._behind)):
-                written, due, until = self._behind[0]
-                try:
-                    await asyncio.shield(asyncio.wrap_future(written))
-                except StateError:
+                tried, due, until = self._behind[0]
+                await asyncio.shield(asyncio.wrap_future(tried))
+                if any(note.stored < until for _, _, note in due):
                     await self._store.aside(self._write, due, until)
                 self._behind.popleft()
             if due := list(self._unwritten.values()):
@@ -223,6 +219,11 @@ class Origins:
         notes.write(self._store.ledger, [(holder, origin) for holder, origin, _ in due], until)
         for _, _, note in due:
             note.stored = until
+
+    def _try_write(self, due: _Due, until: float) -> None:
+        # A failed connection's error holds tens of kilobytes, and an outage makes one for each call.
+        with suppress(StateError):
+            self._write(due, until)
 
     def _copy(self, senders: Sequence[str], holders: Sequence[str], added: Sequence[Origin]) -> None:
         notes.inherit(self._store.ledger, senders, holders, added, self._window, self._window * SLACK)

@@ -11,10 +11,10 @@ from itertools import islice
 
 import msgspec
 
-from wake.coverage import names_under
+from wake.coverage import names_under_any, outermost
 from wake_gateway.brake.database import StateError
 from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space, in_turns
-from wake_gateway.brake.origins import holder_of, origin_of
+from wake_gateway.brake.origins import origin_of
 from wake_gateway.brake.reports import Sighting
 from wake_gateway.brake.store import News, Store
 from wake_gateway.config.file import Config
@@ -53,7 +53,7 @@ class Roster:
 
     def configure(self, config: Config) -> None:
         receivers = [route.agent or name for name, route in config.routes.items() if route.kind == "a2a"]
-        self.listed = {each for name in (*config.agents, *receivers) for each in names_under(name)}
+        self.listed = names_under_any((*config.agents, *receivers))
         self.by_identity = {identity: name for name, agent in config.agents.items() for identity in agent.identities}
         self._lease = config.state.lease.seconds
 
@@ -75,14 +75,14 @@ class Roster:
 
     def knows(self, name: str) -> bool:
         """Whether `name` is under an agent that is listed or has called. Users are only in the store."""
-        holder = holder_of(name)
+        holder = outermost(name)
         return holder in self.listed or holder in self._agents
 
     def aliases(self, agent: str) -> list[str]:
         """The identities that hold origins beside `agent`, an outermost name, and stand for no other."""
         local = {each: each.removeprefix(AGENT_PREFIX) for each in self._agents if each.startswith(AGENT_PREFIX)}
         named = (local | self.by_identity).items()
-        return [identity for identity, name in named if holder_of(name) == agent and holder_of(identity) == identity]
+        return [identity for identity, name in named if outermost(name) == agent and outermost(identity) == identity]
 
     def names(self) -> list[str]:
         return [*self.listed, *self._agents]
@@ -133,8 +133,8 @@ class Roster:
                 raise
 
     def _parties(self, caller: Caller) -> Parties:
-        agents = {holder_of(name) for name in caller.under - caller.perhaps_users}
-        others = {holder_of(name) for name in caller.perhaps_users} - agents
+        agents = {outermost(name) for name in caller.under - caller.perhaps_users}
+        others = {outermost(name) for name in caller.perhaps_users} - agents
         return Parties(tuple(agents), tuple(others), (*agents, *others), origin_of(caller.name))
 
     def _welcome(self, agents: tuple[str, ...]) -> None:

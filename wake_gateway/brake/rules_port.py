@@ -12,9 +12,9 @@ from aiohttp import web
 from wake.rules import RULES_PATH, HaltRule, QuarantineRule, Rules
 from wake_gateway.brake.board import Board
 from wake_gateway.brake.database import StateError
-from wake_gateway.brake.patterns import MAX_NAME_LENGTH
 from wake_gateway.brake.processes import Process
 from wake_gateway.brake.service import Brake
+from wake_gateway.config.patterns import MAX_NAME_LENGTH
 
 MAX_WAIT_SECONDS = 30
 MAX_AGENTS = 256

@@ -8,6 +8,7 @@ from contextlib import suppress
 from time import monotonic, time
 from typing import Any
 
+from wake.coverage import outermost
 from wake.events import Event
 from wake_gateway.brake import metrics
 from wake_gateway.brake.board import Plan
@@ -16,8 +17,7 @@ from wake_gateway.brake.charters import Meter
 from wake_gateway.brake.database import StateError, StateMissing, StateUnavailable
 from wake_gateway.brake.flow import CUT_CHAIN, FlowRules
 from wake_gateway.brake.ledger import Mark, Space
-from wake_gateway.brake.origins import Origins, holder_of
-from wake_gateway.brake.patterns import MAX_NAME_LENGTH
+from wake_gateway.brake.origins import Origins
 from wake_gateway.brake.processes import Processes
 from wake_gateway.brake.replica import Replica, refusal
 from wake_gateway.brake.roster import Roster
@@ -26,6 +26,7 @@ from wake_gateway.brake.store import Head, News
 from wake_gateway.brake.tally import Tally
 from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
 from wake_gateway.config.file import Config
+from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.identity.caller import Caller
 
 LINK_SECONDS = 7 * 86400
@@ -90,10 +91,20 @@ class Brake:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.replica.error is None:
-            with suppress(StateError, TimeoutError):
+            journal = self.journal
+            with suppress(TimeoutError):
                 async with asyncio.timeout(self.replica.lease):
-                    for save in (self.journal.settle, self.origins.flush, self.processes.save, self.roster.save):
-                        await save()
+                    for save in (
+                        journal.save_halts,
+                        journal.settle,
+                        self.origins.flush,
+                        self.processes.save,
+                        self.roster.save,
+                    ):
+                        with suppress(StateError):
+                            await save()
+        for halt in self.replica.unsaved.values():
+            logger.warning("The halt %s on %s was never stored, so it ends here. Halt again.", halt.id, halt.scope)
         await self.replica.resign()
         self.store.close()
 
@@ -185,7 +196,7 @@ class Brake:
         try:
             if sender is None:
                 return self.origins.note(self.roster.holders(caller), ((route, origin[:MAX_ORIGIN_LENGTH]),))
-            return self.origins.pass_on((holder_of(sender),), self.roster.holders(caller), (route, origin))
+            return self.origins.pass_on((outermost(sender),), self.roster.holders(caller), (route, origin))
         except StateError as error:
             raise self._for_agents(error) from None
 
@@ -194,7 +205,7 @@ class Brake:
         parties = self.roster.parties(caller)
         added = ((route, parties.origin), CUT_CHAIN) if caller.cut else ((route, parties.origin),)
         try:
-            return self.origins.pass_on(parties.everyone, (holder_of(receiver),), *added)
+            return self.origins.pass_on(parties.everyone, (outermost(receiver),), *added)
         except StateError as error:
             raise self._for_agents(error) from None
 

@@ -8,7 +8,9 @@ from wake_collector.log.durable import replace_durably
 from wake_gateway.brake.database import StateMissing
 from wake_gateway.brake.sqlite import SqliteStore
 from wake_gateway.brake.store import Head, Store, new_head
+from wake_gateway.config.brake import POSTGRESQL_SCHEMES
 from wake_gateway.config.file import Config
+from wake_gateway.config.toml import expand_variables
 
 _SQLITE, _POSTGRESQL = b"sqlite\n", b"postgresql\n"
 
@@ -17,11 +19,14 @@ def open_store(config: Config) -> Store:
     """Touches neither disk nor network yet."""
     if config.state.url is None:
         return SqliteStore(config.home / "state")
+    url = expand_variables(config.state.url, str(config.path), "state.url")
+    if not url.startswith(POSTGRESQL_SCHEMES):
+        raise WakeError(f'{config.path}: the variable that state.url begins with must start with "postgresql://"')
     try:
         from wake_gateway.brake.postgres import PostgresStore
     except ImportError:
         raise WakeError("state.url needs psycopg: install Wake again with its extra, as in '.[postgres]'") from None
-    return PostgresStore(config.state.url)
+    return PostgresStore(url)
 
 
 def create(config: Config) -> None:

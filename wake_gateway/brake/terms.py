@@ -10,7 +10,7 @@ import msgspec
 
 from wake_gateway.brake.never import Never
 from wake_gateway.brake.orders import Budget, Charter, Goal
-from wake_gateway.brake.patterns import check_id, check_scope
+from wake_gateway.config.patterns import check_id, check_scope
 from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
 from wake_gateway.config.values import Duration, Section
 

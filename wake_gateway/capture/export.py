@@ -19,6 +19,7 @@ from wake_gateway.capture.export_formats import Format, fit_integers, format_for
 from wake_gateway.capture.spool import Spool, decode_event
 from wake_gateway.capture.spool_part import Part
 from wake_gateway.config.file import Config
+from wake_gateway.health import SpoolHealth
 
 SEND_SECONDS = 0.05
 STEADY_SEND_SECONDS = 0.25
@@ -47,15 +48,6 @@ class Credentials(Protocol):
     def svid(self) -> Svid: ...
 
     def collector_context(self) -> ssl.SSLContext: ...
-
-
-class ExportStatus(msgspec.Struct, frozen=True):
-    """`lost` counts from this gateway's start, and includes what dead ones lost without telling the log."""
-
-    waiting: int
-    bytes: int
-    lost: int
-    collector_error: str | None
 
 
 class _Batch(msgspec.Struct):
@@ -107,8 +99,8 @@ class Exporter:
             _log.warning("%d events wait in %s, and will be sent when a gateway next runs", waiting, self._spool.folder)
         self._spool.close()
 
-    def status(self) -> ExportStatus:
-        return ExportStatus(self._spool.waiting, self._spool.size, self._spool.lost, self._error)
+    def status(self) -> SpoolHealth:
+        return SpoolHealth(self._spool.waiting, self._spool.size, self._spool.lost, self._error)
 
     async def _keep_sending(self) -> None:
         backoff = period = SEND_SECONDS

@@ -3,16 +3,11 @@
 from collections.abc import Callable, Iterable
 
 import msgspec
-from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
-    ExportTracePartialSuccess,
-    ExportTraceServiceResponse,
-)
 
 from wake import otlp
 from wake.events import PAYLOAD, Event
 from wake_collector.intake import otlp_protobuf
-from wake_collector.intake.answer import Answer, PartialSuccess
+from wake_collector.intake.answer import Answer
 
 LARGE_EVENT_BYTES = 16 << 10
 
@@ -43,17 +38,7 @@ def _protobuf_span(event: Event) -> bytes:
     return otlp_protobuf.write_request([msgspec.structs.replace(event, attributes=as_bytes, payload=None)])
 
 
-def _protobuf_answer(body: bytes, was_taken: bool) -> Answer:
-    try:
-        if not was_taken:
-            return Answer(message=ExportTracePartialSuccess.FromString(body).error_message)
-        refused = ExportTraceServiceResponse.FromString(body).partial_success
-    except DecodeError as error:
-        raise ValueError(str(error)) from None
-    return Answer(PartialSuccess(refused.rejected_spans, refused.error_message))
-
-
-_PROTOBUF = Format(otlp_protobuf.CONTENT_TYPE, _protobuf_span, b"".join, _protobuf_answer)
+_PROTOBUF = Format(otlp_protobuf.CONTENT_TYPE, _protobuf_span, b"".join, otlp_protobuf.read_answer)
 _JSON = Format(
     otlp.CONTENT_TYPE, otlp.encode_span, otlp.encode_request, lambda body, _: msgspec.json.decode(body, type=Answer)
 )

@@ -15,7 +15,7 @@ from prometheus_client import Counter
 from wake import events
 from wake.events import Event
 from wake_gateway.capture.spool_part import PART_NAME, Part
-from wake_gateway.capture.spool_records import ABANDONED, BEGUN, FINISHED, LOSS_REASONS, SpoolError, pack
+from wake_gateway.capture.spool_records import BEGUN, FINISHED, LOSS_REASONS, SpoolError, pack
 
 MAX_SEGMENT_BYTES = 8 << 20
 MAX_EVENT_BYTES = 15 << 20
@@ -37,7 +37,7 @@ decode_event = msgspec.msgpack.Decoder(Event).decode
 
 
 class Spool:
-    """`begin`, `put` and `abandon` never raise, and what they have returned from survives kill -9."""
+    """`begin` and `put` never raise, and what they have returned from survives kill -9."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.folder = folder
@@ -90,12 +90,6 @@ class Spool:
             self.lose(reason, 1)
         if self._unsaved:
             self._forget_unsaved(key)
-
-    def abandon(self, event_id: str) -> None:
-        key = event_id.encode(errors="replace")
-        if self.own.begun.pop(key, None):
-            self._write(ABANDONED, key, None, None)
-        self._forget_unsaved(key)
 
     def lose(self, reason: str, count: int) -> None:
         tally = self.own.tally
@@ -156,11 +150,11 @@ class Spool:
         for part in (own, *self.adopted):
             part.close()
 
-    def _write(self, state: int, key: bytes, event: Event | None, limit: int | None) -> str | None:
+    def _write(self, state: int, key: bytes, event: Event, limit: int | None) -> str | None:
         """Why the record could not be kept, else None."""
         own = self.own
         try:
-            record = pack(own.marker, state, key, _body(event) if event else b"")
+            record = pack(own.marker, state, key, _body(event))
             if len(record) > MAX_EVENT_BYTES:
                 return "unloggable"
             if limit is not None and own.size + self._adopted_bytes + len(record) > limit:

@@ -215,7 +215,7 @@ class Part:
     def _replay(self, record: Record, base: int) -> None:
         if record.state == BEGUN:
             self.begun[record.event_id] = (base + record.start, base + record.end)
-        elif record.state != DAMAGED:
+        elif record.state == FINISHED:
             self.begun.pop(record.event_id, None)
         # A torn record costs no event if its call never went, or if the call's begun event stands in for it.
         is_loss = record.state == DAMAGED and record.body[0] != BEGUN and record.event_id not in self.begun

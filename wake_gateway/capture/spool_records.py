@@ -12,7 +12,7 @@ import msgspec
 from wake_collector.errors import WakeError
 
 FORMAT = 1
-BEGUN, FINISHED, ABANDONED, DAMAGED = range(1, 5)
+BEGUN, FINISHED, DAMAGED = range(1, 4)
 """What a record says of its event. DAMAGED is never written: it stands for a stretch of bytes that is no record."""
 BUFFER_BYTES = 32 << 10
 QUICK_BYTES = 256 << 10

@@ -1,7 +1,6 @@
 """wake log: verify the record, and prove single events."""
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,13 +9,13 @@ from typing import TYPE_CHECKING
 import click
 
 from wake_collector.errors import WakeError
+from wake_gateway.cli.lazy import LazyGroup
 from wake_gateway.cli.options import config_option, json_option
 from wake_gateway.cli.output import moment, plain, print_json, say
 
 if TYPE_CHECKING:
     from wake_collector.log.report import Finding, ProofReport, Report
 
-_FROM_EVENTS = ("tail", "show")
 _HEADINGS = {
     "tampered": "TAMPERED: what is stored is not what the log's key signed",
     "unverified": "UNVERIFIED: in the log and marked valid, but not by these keys. Is the trust folder complete?",
@@ -24,18 +23,7 @@ _HEADINGS = {
 }
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_FROM_EVENTS, *self.commands]
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _FROM_EVENTS:
-            return super().get_command(ctx, cmd_name)
-        command: click.Command = getattr(importlib.import_module("wake_gateway.cli.events"), cmd_name)
-        return command
-
-
-@click.group(cls=_Commands)
+@click.group(cls=LazyGroup, modules={"tail": "events", "show": "events"})
 def log() -> None:
     """Read, verify and prove the record."""
 
@@ -59,6 +47,7 @@ def verify(
 
     With a target and --trust it needs no wake.toml. Exits 1 unless everything verifies.
     """
+    from wake_collector.log.durable import replace_durably
     from wake_collector.log.proof import verify_proof
     from wake_collector.log.storage import open_storage
     from wake_collector.log.verify import verify_log
@@ -74,7 +63,7 @@ def verify(
         with _progress_bar() as progress:
             report = verify_log(open_storage(target), trust, since, progress, anchor)
         if save and report.ok:
-            save.write_bytes(report.checkpoint.encode())
+            replace_durably(save.resolve(), report.checkpoint.encode(), 0o644)
         lines = _describe_log(report)
     if as_json:
         print_json(report)

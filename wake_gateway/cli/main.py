@@ -1,14 +1,13 @@
-"""The wake command. A command's module loads only when it is used, so that `wake halt` starts at once."""
+"""The wake command."""
 
-import importlib
 import sys
 
 import click
 
 from wake_collector.errors import WakeError
+from wake_gateway.cli.lazy import LazyGroup
 from wake_gateway.cli.output import plain
 
-# Each command is the attribute of the same name in its module.
 _MODULES = {
     "demo": "demo",
     "init": "setup",
@@ -34,18 +33,9 @@ _MODULES = {
 }
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            return None
-        command: click.Command = getattr(importlib.import_module(f"wake_gateway.cli.{_MODULES[cmd_name]}"), cmd_name)
-        return command
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=LazyGroup, modules=_MODULES, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.option("--config", metavar="FILE", help="The wake.toml to use. Default: $WAKE_CONFIG, else this folder's.")
 @click.version_option(package_name="wake-gateway", prog_name="wake")
 def wake(config: str | None) -> None:

@@ -15,7 +15,6 @@ from wake_gateway.cli.output import plain, print_json
 if TYPE_CHECKING:
     from wake_collector.provenance.index import Index
     from wake_collector.provenance.lines import Line
-    from wake_gateway.config.file import Config
 
 # Catching up is worth a word once it has taken this long. A terminal's line is then redrawn, and a file gets more.
 _QUIET_SECONDS = 1.0
@@ -115,14 +114,10 @@ def audit(since: int | None, whole: bool, as_json: bool, config_path: str | None
 
 
 def configured_index(config_path: str | None) -> "Index":
+    from wake_collector.provenance.index import Index
     from wake_gateway.config.file import load_config
 
-    return open_index(load_config(config_path))
-
-
-def open_index(config: "Config") -> "Index":
-    from wake_collector.provenance.index import Index
-
+    config = load_config(config_path)
     return Index(config.home, config.log.location(config.home), _Progress())
 
 

@@ -105,7 +105,7 @@ def _greet(config: "Config") -> None:
     for name, route in config.routes.items():
         lines.append(f"  {config.gateway.url}/{route.kind}/{name}  ->  {route.upstream.partition('?')[0]}")
     if proxy := config.gateway.proxy_listen:
-        url = proxy.url(config.gateway.speaks_tls(proxy))
+        url = config.gateway.url_of(proxy)
         lines.append(f"  {url}  as HTTPS_PROXY, trusting {config.home / 'public' / 'proxy-ca.pem'}")
     if not config.routes:
         lines.append(f"Add one to {config.path.name} and run `wake reload`, or start with --mcp NAME=URL.")

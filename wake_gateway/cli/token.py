@@ -13,7 +13,7 @@ from wake_gateway.config.file import load_config
 from wake_gateway.config.values import Duration
 
 if TYPE_CHECKING:
-    from wake_gateway.identity.grants import Granted
+    from wake_gateway.identity.authority import Granted
 
 
 def _name(text: str) -> str:

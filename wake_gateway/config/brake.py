@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from wake_gateway.brake.patterns import PatternIndex, check_given, check_id, check_patterns
+from wake_gateway.config.patterns import PatternIndex, check_given, check_id, check_patterns
 from wake_gateway.config.values import Duration, Name, Section
 
 MAX_WINDOW_DAYS = 30
 MIN_LEASE_SECONDS, MAX_LEASE_SECONDS = 1, 60
+POSTGRESQL_SCHEMES = ("postgresql://", "postgres://")
 
 _ORIGIN = re.compile(r"(?:(?P<route>[^/:*]+)/)?(?:\*|tool:.+|agent:(?:[^#]+|.*://.*))")
 _SDK_ORIGIN = re.compile(r"user|memory:.+")
@@ -78,7 +79,7 @@ class StateSettings(Section, frozen=True):
     lease: Duration = Duration("5s")
 
     def __post_init__(self) -> None:
-        if self.url is not None and not self.url.startswith(("postgresql://", "postgres://")):
+        if self.url is not None and not self.url.startswith((*POSTGRESQL_SCHEMES, "${")):
             raise ValueError('url must start with "postgresql://". Leave it out for SQLite')
         if not MIN_LEASE_SECONDS <= self.lease.seconds <= MAX_LEASE_SECONDS:
             raise ValueError(f"lease must be from {MIN_LEASE_SECONDS}s to {MAX_LEASE_SECONDS}s")

@@ -3,11 +3,10 @@
 import re
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import msgspec
 
-from wake_gateway.config.values import Address, Section
+from wake_gateway.config.values import Address, Listening, Section, check_url
 
 MIN_SPOOL_BYTES = 16 << 10
 
@@ -16,12 +15,9 @@ _HEADER = re.compile(r"[A-Za-z0-9_.-]+: [!-~](?:[ -~]*[!-~])?")
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class CollectorSettings(Section, frozen=True):
+class CollectorSettings(Listening, frozen=True):
     listen: Address = Address("127.0.0.1:4318")
     url: str | tuple[str, ...] | None = None
-    tls: bool | None = None
-    certificate: Path | None = None
-    key: Path | None = None
     metrics_listen: Address | None = None
     authenticate: bool = False
     sender_events_per_second: Positive = 1000
@@ -31,21 +27,16 @@ class CollectorSettings(Section, frozen=True):
     forward_ca: Path | None = None
 
     def __post_init__(self) -> None:
-        if (self.certificate is None) != (self.key is None):
-            raise ValueError("certificate and key go together: set both or neither")
+        super().__post_init__()
         for url in self.endpoints:
-            _check_url("url", url)
+            check_url("url", url, "https://wake.example.org:4318")
         if self.forward_url is not None:
-            _check_url("forward_url", self.forward_url)
+            check_url("forward_url", self.forward_url, "https://traces.example.org:4318")
             if self.forward_endpoint in self.endpoints:
                 raise ValueError("forward_url is the collector's own address")
         for name, value in self.forward_headers.items():
             if not _HEADER.fullmatch(f"{name}: {value}"):
                 raise ValueError(f"forward_headers: {name!r} must be a header's name, with plain ASCII as its value")
-
-    @property
-    def speaks_tls(self) -> bool:
-        return self.listen.speaks_tls(True if self.tls is None and self.certificate else self.tls)
 
     @property
     def asks_credentials(self) -> bool:
@@ -58,7 +49,7 @@ class CollectorSettings(Section, frozen=True):
     @property
     def endpoints(self) -> tuple[str, ...]:
         """Where the gateway sends its events: to whichever of these holds the log."""
-        urls = (self.url,) if isinstance(self.url, str) else self.url or (self.listen.url(self.speaks_tls),)
+        urls = (self.url,) if isinstance(self.url, str) else self.url or (self.url_of(self.listen),)
         return tuple(map(_base, urls))
 
     @property
@@ -72,9 +63,3 @@ class SpoolSettings(Section, frozen=True):
 
 def _base(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1/traces")
-
-
-def _check_url(key: str, url: str) -> None:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or "@" in parts.netloc:
-        raise ValueError(f'{key} must be an http or https URL with no password, such as "https://wake.example:4318"')

@@ -91,5 +91,10 @@ def load_config(given: str | Path | None = None, *, serving: bool = False) -> Co
     if isinstance(collector := table.get("collector"), dict):
         # The collector reads these for itself.
         collector.pop("forward_headers", None)
-    settings = convert(expand_variables(table, str(path)), Settings, str(path), path.parent)
+    # Whoever opens the state expands its URL, so a collector's machine need not have the password.
+    url = state.pop("url", None) if isinstance(state := table.get("state"), dict) else None
+    table = expand_variables(table, str(path))
+    if url is not None:
+        table["state"]["url"] = url
+    settings = convert(table, Settings, str(path), path.parent)
     return Config(path=path, **msgspec.structs.asdict(settings))

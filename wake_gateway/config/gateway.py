@@ -3,45 +3,36 @@
 import re
 from pathlib import Path
 from typing import Literal
-from urllib.parse import unquote, urlsplit
 
-from wake_gateway.config.values import Address, Duration, Name, Section
+from wake_gateway.config.values import Address, Duration, Listening, Name, Section, check_url
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FRAMING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade"}
 _HOST_PATTERN = re.compile(r"(?:\*|(?:\*\.)?[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
 
 
-class GatewaySettings(Section, frozen=True):
+class GatewaySettings(Listening, frozen=True):
     listen: Address = Address("127.0.0.1:8080")
     proxy_listen: Address | None = None
     control_listen: Address = Address("127.0.0.1:9002")
     rules_listen: Address = Address("127.0.0.1:9003")
     metrics_listen: Address | None = None
     public_url: str | None = None
-    tls: bool | None = None
-    certificate: Path | None = None
-    key: Path | None = None
     allow_hosts: tuple[str, ...] = ()
     drain: Duration = Duration("10s")
 
     def __post_init__(self) -> None:
         if self.public_url is not None:
-            _check_url("public_url", self.public_url)
-        if (self.certificate is None) != (self.key is None):
-            raise ValueError("certificate and key go together: set both or neither")
+            check_url("public_url", self.public_url, "https://wake.example.org:8080")
+        super().__post_init__()
         for host in self.allow_hosts:
             if not _HOST_PATTERN.fullmatch(host):
                 raise ValueError(f'allow_hosts: write {host!r} as "example.org", "*.example.org" or "example.org:8443"')
 
-    def speaks_tls(self, address: Address) -> bool:
-        """For the listeners that agents use."""
-        return address.speaks_tls(True if self.tls is None and self.certificate else self.tls)
-
     @property
     def url(self) -> str:
         """The address that agents use for routes."""
-        return (self.public_url or self.listen.url(self.speaks_tls(self.listen))).rstrip("/")
+        return (self.public_url or self.url_of(self.listen)).rstrip("/")
 
 
 class RouteSettings(Section, frozen=True):
@@ -56,7 +47,7 @@ class RouteSettings(Section, frozen=True):
     spiffe_id: Name | None = None
 
     def __post_init__(self) -> None:
-        _check_url("upstream", self.upstream)
+        check_url("upstream", self.upstream, "http://127.0.0.1:7001/mcp")
         if (self.ca or self.spiffe_id) and not self.upstream.lower().startswith("https:"):
             raise ValueError("ca and spiffe_id check a TLS upstream, so upstream must start with https://")
         if self.agent is not None and self.kind != "a2a":
@@ -74,14 +65,3 @@ class RouteSettings(Section, frozen=True):
                 raise ValueError(f"headers: a route can't set {name!r}")
             if not value.isprintable():
                 raise ValueError(f"headers: the value of {name} holds a line break or another control character")
-
-
-def _check_url(key: str, url: str) -> None:
-    parts = urlsplit(url)
-    if "@" in parts.netloc:
-        raise ValueError(f"{key} holds a user name or password: send credentials with the route's headers instead")
-    plain = url.isascii() and url.isprintable() and " " not in url
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
-        raise ValueError(f'{key} must be an http or https URL, such as "http://127.0.0.1:7001/mcp"')
-    if {".", ".."} & set(unquote(parts.path).split("/")):
-        raise ValueError(f"{key} has a . or .. in its path: write the path that it stands for")

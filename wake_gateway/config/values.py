@@ -2,7 +2,9 @@
 
 import ipaddress
 import re
+from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 
@@ -15,6 +17,24 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})"
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """A TOML table. A ValueError from `__post_init__` is reported with the table's name."""
+
+
+class Listening(Section, frozen=True):
+    """A table of listeners that may speak TLS."""
+
+    tls: bool | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("certificate and key go together: set both or neither")
+
+    def speaks_tls(self, address: "Address") -> bool:
+        return bool(self.certificate or not address.is_loopback) if self.tls is None else self.tls
+
+    def url_of(self, address: "Address") -> str:
+        return f"{'https' if self.speaks_tls(address) else 'http'}://{address.dialled()}"
 
 
 class Duration:
@@ -60,12 +80,6 @@ class Address:
         host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(self.host)
         return type(self)(f"{host}:{self.port}") if host else self
 
-    def speaks_tls(self, configured: bool | None) -> bool:
-        return not self.is_loopback if configured is None else configured
-
-    def url(self, configured_tls: bool | None) -> str:
-        return f"{'https' if self.speaks_tls(configured_tls) else 'http'}://{self.dialled()}"
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Address) and str(other) == str(self)
 
@@ -79,3 +93,14 @@ class Address:
 def build(kind: type, value: Any) -> Any:
     """msgspec's `dec_hook` for the types above."""
     return kind(value)
+
+
+def check_url(key: str, url: str, example: str) -> None:
+    parts = urlsplit(url)
+    if "@" in parts.netloc:
+        raise ValueError(f"{key} holds a user name or password: send credentials in headers instead")
+    plain = url.isascii() and url.isprintable() and " " not in url
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not plain:
+        raise ValueError(f'{key} must be an http or https URL, such as "{example}"')
+    if {".", ".."} & set(unquote(parts.path).split("/")):
+        raise ValueError(f"{key} has a . or .. in its path: write the path that it stands for")

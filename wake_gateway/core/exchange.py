@@ -257,6 +257,7 @@ class Exchange:
         metrics.count_denial(denial.causes[0], is_cut=is_cut)
         # The record comes first: a crash just after the caller was told would lose the denial, uncounted.
         self._stop()
+        unrecorded = len(attempts)
         try:
             if self._is_begun:
                 try:
@@ -267,7 +268,10 @@ class Exchange:
                 metrics.count_request(conversation.visit.route, "refused")
             for attempt in attempts:
                 conversation.visit.record_denial(attempt, denial, is_cut=is_cut)
+                unrecorded -= 1
         finally:
+            if unrecorded:
+                self._gateway.sink.lose("unloggable", unrecorded)
             self._tell(ending)
 
     def _end(self, ending: Ending) -> None:

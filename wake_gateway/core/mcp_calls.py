@@ -9,7 +9,7 @@ import msgspec
 
 from wake import events
 from wake.events import Event
-from wake.linking import Link
+from wake.linking import MAX_PARENTS, Link
 from wake_gateway.brake.verdict import Call, Denial
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.capture.payloads import NULL, Part, json_part
@@ -97,7 +97,7 @@ class McpCall:
     def follow(self, earlier: Earlier) -> None:
         self.earlier = earlier
         self.origin = f"tool:{label(earlier.tool)}"
-        parents = (*earlier.link.parents, *self.link.parents[:63])
+        parents = (*earlier.link.parents, *self.link.parents[: MAX_PARENTS - 1])
         self.link = Link(earlier.link.trace_id, earlier.link.span_id, parents)
 
     def begin(self) -> None:

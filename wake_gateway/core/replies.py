@@ -6,7 +6,15 @@ from wake_gateway.capture.payloads import KEPT_BYTES
 from wake_gateway.core.conversation import Conversation
 from wake_gateway.core.pace import may_be_costly
 from wake_gateway.protocols.codings import CodingError, decoder_for
-from wake_gateway.protocols.http import MAX_BODY_BYTES, Fields, Refused, size_in_words, without
+from wake_gateway.protocols.http import (
+    MAX_BODY_BYTES,
+    Fields,
+    Refused,
+    is_json_type,
+    media_type,
+    size_in_words,
+    without,
+)
 from wake_gateway.protocols.sse import SseSplitter
 
 _CODING = frozenset((b"content-encoding",))
@@ -103,13 +111,13 @@ class AsItComes:
 
 
 def passage_for(conversation: Conversation, headers: dict[bytes, bytes], fields: Fields, has_body: bool) -> Passage:
-    media_type = headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+    media = media_type(headers)
     coding = headers.get(b"content-encoding")
     if not has_body:
         return Held(conversation, fields, None)
-    if conversation.rewrites_reply or (conversation.reads_json and media_type.endswith((b"/json", b"+json"))):
+    if conversation.rewrites_reply or (conversation.reads_json and is_json_type(media)):
         return Held(conversation, fields, coding)
-    if media_type == b"text/event-stream":
+    if media == b"text/event-stream":
         return Events(conversation, fields, coding)
     return (Held if headers.get(b"content-length") == b"0" else AsItComes)(conversation, fields, coding)
 

@@ -17,8 +17,10 @@ from wake_gateway.core.ports import Network, Wire
 from wake_gateway.core.routes import Outgoing, Route, Site
 from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols.codings import readable_offers
-from wake_gateway.protocols.http import MAX_CAUSES, Fields, Head, without
+from wake_gateway.protocols.http import Fields, Head, without
 from wake_gateway.protocols.paths import beneath
+
+MAX_REPORTED_RULES = 256
 
 _short_part = lru_cache(maxsize=1024)(value_part)
 
@@ -70,7 +72,7 @@ class Visit(msgspec.Struct, eq=False):
 
     def marks(self) -> dict[str, Any]:
         """The attributes that the verdict adds to an admitted call's event."""
-        return {events.WOULD_DENY: list(self.would_deny[:MAX_CAUSES])} if self.would_deny else {}
+        return {events.WOULD_DENY: list(self.would_deny[:MAX_REPORTED_RULES])} if self.would_deny else {}
 
     def outgoing(self, body: bytes, own: Fields | None = None, method: str = "", target: str = "") -> Outgoing:
         """The request as the upstream gets it. A field in `own` replaces the caller's or, if empty, drops it."""

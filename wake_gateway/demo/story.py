@@ -9,9 +9,9 @@ from typing import Protocol
 from a2a.client import A2AClientError
 
 from wake_collector.errors import WakeError
+from wake_collector.provenance.index import Index
 from wake_collector.provenance.logged import Filter
 from wake_gateway.brake.client import Control
-from wake_gateway.cli.provenance import open_index
 from wake_gateway.demo.agents import PATIENCE_SECONDS
 from wake_gateway.demo.fleet import Fleet
 from wake_gateway.demo.tools import SUPPLIER_ACCOUNT, SUPPLIER_PAGE
@@ -78,7 +78,9 @@ class Story:
         self._wake("log", "verify")
 
         stage.heading("Why did billing pay that account?")
-        payments = open_index(fleet.config).events(Filter(tool="pay", kinds=("tool_call",)), 100)
+        payments = Index(fleet.config.home, fleet.config.log.location(fleet.config.home)).events(
+            Filter(tool="pay", kinds=("tool_call",)), 100
+        )
         wrong_payment = min(payments, key=lambda event: event.start_ns).id
         self._wake("why", wrong_payment[:8])
         return wrong_payment

@@ -19,10 +19,11 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from wake_collector.errors import WakeError
 from wake_collector.log.durable import create_once, replace_durably
+from wake_collector.record.certificates import UNREADABLE
 from wake_collector.record.svid import Svid
 from wake_gateway.config.file import Config
 from wake_gateway.config.identity import SPIFFE_ID
-from wake_gateway.identity.certificates import UNREADABLE, chain_pem, key_pem
+from wake_gateway.identity.certificates import chain_pem, key_pem
 from wake_gateway.identity.local import ISSUER, ISSUER_FILE, OWNER_FILE, OWNER_ID, ROOT_FILE, TRUST_DOMAIN
 from wake_gateway.identity.names import Directory
 
@@ -31,7 +32,9 @@ BACKDATE_SECONDS = 300
 """For machines whose clocks are behind."""
 
 
-class IssuedToken(msgspec.Struct, frozen=True):
+class Granted(msgspec.Struct, frozen=True):
+    """`id` is a token's jti, or an SVID's SPIFFE ID."""
+
     text: str
     id: str
     expires: int
@@ -95,7 +98,7 @@ def issue_token(
     ttl: float = 86400,
     *,
     token_id: str | None = None,
-) -> IssuedToken:
+) -> Granted:
     """`via` lists the actors before `agent`, the most recent first."""
     if config.identity.issuers:
         issuers = " or ".join(each.issuer for each in config.identity.issuers)
@@ -112,7 +115,7 @@ def issue_token(
         claims["sub"] = subject
         for actor in reversed([agent, *via]):
             claims["act"] = {"sub": actor} | ({"act": claims["act"]} if "act" in claims else {})
-    return IssuedToken(jwt.encode(claims, issuer_key(config.home), "ES256"), token_id, claims["exp"])
+    return Granted(jwt.encode(claims, issuer_key(config.home), "ES256"), token_id, claims["exp"])
 
 
 def _draft(

@@ -6,19 +6,17 @@ from typing import Self
 
 import msgspec
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from wake_collector.record.certificates import MAX_CHAIN_CERTIFICATES, UNREADABLE
 from wake_gateway.config.identity import SPIFFE_ID
 from wake_gateway.identity.caller import Unidentified
 from wake_gateway.identity.local import trust_domain_of
 
-MAX_CHAIN = 8
 MAX_ID_BYTES = 1024
-UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
 
 Roots = Mapping[str, tuple[x509.Certificate, ...]]
 """Each trust domain's roots, which vouch for that domain alone."""
@@ -77,8 +75,10 @@ def spiffe_id_in(certificate: x509.Certificate) -> str | None:
 
 def read_chain(chain: Sequence[bytes]) -> tuple[list[x509.Certificate], str | None]:
     """The certificates of a chain whose leaf is in date, and the SPIFFE ID that it claims."""
-    if not 0 < len(chain) <= MAX_CHAIN:
-        raise Unidentified("certificate", f"a chain must hold 1 to {MAX_CHAIN} certificates, not {len(chain)}")
+    if not 0 < len(chain) <= MAX_CHAIN_CERTIFICATES:
+        raise Unidentified(
+            "certificate", f"a chain must hold 1 to {MAX_CHAIN_CERTIFICATES} certificates, not {len(chain)}"
+        )
     try:
         certificates = [x509.load_der_x509_certificate(each) for each in chain]
         spiffe_id = spiffe_id_in(certificates[0])

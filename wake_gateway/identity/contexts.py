@@ -9,7 +9,8 @@ from pathlib import Path
 from cryptography import x509
 
 from wake_collector.errors import WakeError
-from wake_gateway.identity.certificates import UNREADABLE, Roots, chain_pem, roots_pem
+from wake_collector.record.certificates import UNREADABLE
+from wake_gateway.identity.certificates import Roots, chain_pem, roots_pem
 from wake_gateway.identity.keyring import Keyring
 from wake_gateway.identity.local import OWNER_SERVER_NAME
 from wake_gateway.identity.supply import read_setting

@@ -8,11 +8,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from wake_collector.errors import WakeError
 from wake_gateway.config.file import Config
-from wake_gateway.identity.authority import Authority, issue_token
+from wake_gateway.identity.authority import Authority, Granted, issue_token
 from wake_gateway.identity.certificates import Credential, chain_pem
 from wake_gateway.identity.local import AGENT_PREFIX, ISSUER
 from wake_gateway.identity.names import Directory
@@ -20,14 +18,6 @@ from wake_gateway.identity.tokens import MAX_ACTORS, MAX_CLAIM_BYTES, MAX_TOKEN_
 
 MAX_TTL_SECONDS = 3650 * 86400
 CHECK_SECONDS = 0.5
-
-
-class Granted(msgspec.Struct, frozen=True):
-    """`id` is a token's jti, or an SVID's SPIFFE ID."""
-
-    text: str
-    id: str
-    expires: int
 
 
 class Grant:
@@ -63,7 +53,7 @@ class Grant:
         token = issue_token(self._config, self._agent, self._subject, self._via, self._ttl, token_id=self._token_id)
         if len(token.text) > MAX_TOKEN_BYTES:
             raise WakeError(f"the token would be over {MAX_TOKEN_BYTES >> 10} KiB, which the gateway refuses")
-        return Granted(token.text, token.id, token.expires)
+        return token
 
     def write(self, path: Path) -> Granted:
         """A reader sees the old credential or the new one, whole. A file that exists keeps who may read it."""

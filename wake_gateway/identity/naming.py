@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from wake.coverage import names_under
+from wake.coverage import names_under_any
 from wake_gateway.identity.caller import Caller, Unidentified
 from wake_gateway.identity.local import trust_domain_of
 from wake_gateway.identity.names import Directory
@@ -23,7 +23,7 @@ class ProvenToken(msgspec.Struct, frozen=True):
 def svid_caller(directory: Directory, spiffe_id: str) -> Caller:
     name = directory.name(spiffe_id, f"spiffe://{trust_domain_of(spiffe_id)}")
     admitted = directory.is_open or directory.listed(name) is not None
-    return Caller(name=name, identity=spiffe_id, under=_under([name, spiffe_id]), admitted=admitted)
+    return Caller(name=name, identity=spiffe_id, under=names_under_any([name, spiffe_id]), admitted=admitted)
 
 
 def token_caller(directory: Directory, token: ProvenToken, svid: Caller | None) -> Caller:
@@ -35,7 +35,7 @@ def token_caller(directory: Directory, token: ProvenToken, svid: Caller | None) 
         raise Unidentified("nameless", "the token names nobody: it needs a sub of 1 to 1,024 bytes")
 
     def under(identities: Iterable[str]) -> frozenset[str]:
-        return _under(name for identity in identities for name in (identity, names[identity]))
+        return names_under_any(name for identity in identities for name in (identity, names[identity]))
 
     if svid:
         name, identity, own = svid.name, svid.identity, svid.under
@@ -44,7 +44,7 @@ def token_caller(directory: Directory, token: ProvenToken, svid: Caller | None) 
         unearned = frozenset() if is_its_own else under(kept) - own
     else:
         name, identity = (UNKNOWN, UNKNOWN) if holder is None else (names[holder], holder)
-        own, is_its_own = _under([name]), True
+        own, is_its_own = names_under_any([name]), True
         unearned = own - under(kept)
 
     listed = {each for each in kept if directory.listed(names[each])}
@@ -63,7 +63,3 @@ def token_caller(directory: Directory, token: ProvenToken, svid: Caller | None) 
         credential_headers=token.headers,
         attributes=attributes_of(token.claims, delegation),
     )
-
-
-def _under(names: Iterable[str]) -> frozenset[str]:
-    return frozenset(part for name in names for part in names_under(name))

@@ -9,8 +9,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from wake_collector.errors import WakeError
+from wake_collector.record.certificates import UNREADABLE
 from wake_gateway.config.identity import IdentitySettings
-from wake_gateway.identity.certificates import UNREADABLE, Credential, Roots
+from wake_gateway.identity.certificates import Credential, Roots
 from wake_gateway.identity.keys import Key, read_jwks
 from wake_gateway.identity.local import trust_domain_of
 

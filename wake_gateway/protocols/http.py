@@ -10,7 +10,8 @@ type Fields = list[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 64 << 20
-MAX_CAUSES = 256
+MAX_CAUSES = 64
+"""Clients refuse a reply whose headers are too long."""
 MAX_REASON_CHARACTERS = 400
 
 # These describe one connection or one framing, and each adapter writes its own.

@@ -2,19 +2,17 @@
 
 import codecs
 import operator
-import re
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from wake_collector.json_repair import as_unicode
 from wake_gateway.protocols.http import Unreadable
 
 MAX_MEMBERS = 1024
 
 type Members = dict[str, Raw]
-
-_SURROGATES = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)")
 
 
 class _Key(str):
@@ -119,7 +117,4 @@ def _decode[T](decoder: "msgspec.json.Decoder[T]", text: bytes | Raw) -> T:
     except msgspec.ValidationError:
         raise
     except ValueError:
-        # JavaScript writes half of a surrogate pair when it cuts a string inside an emoji. That is JSON, though
-        # msgspec rejects it, and so Wake reads a copy with U+FFFD in its place.
-        whole = bytes(text).removeprefix(codecs.BOM_UTF8).decode(errors="replace").encode()
-        return decoder.decode(_SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], whole))
+        return decoder.decode(as_unicode(bytes(text)))

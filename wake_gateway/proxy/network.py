@@ -8,7 +8,7 @@ from contextlib import suppress
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.protocols.http import Fields, Reply, size_in_words
 from wake_gateway.proxy import sockets
-from wake_gateway.proxy.direct.pool import Pool
+from wake_gateway.proxy.pool import Pool
 
 FETCH_SECONDS = 30
 MAX_DOCUMENT_BYTES = 4 << 20

@@ -1,11 +1,15 @@
 """Settings of the whole process that a busy gateway needs."""
 
+import asyncio
 import ctypes
 import platform
 import resource
 from contextlib import suppress
 
+TRIM_SECONDS = 5
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def allow_open_files(wanted: int) -> None:
@@ -17,7 +21,13 @@ def allow_open_files(wanted: int) -> None:
 
 def keep_freed_memory() -> None:
     """glibc gives each large buffer back to the kernel, and faulting in the next costs a fifth of a 4 MiB call."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+async def return_freed_memory() -> None:
+    """Left alone, the holes that bursts leave in the heap would add up."""
+    while _GLIBC:
+        await asyncio.sleep(TRIM_SECONDS)
+        _GLIBC.malloc_trim(0)

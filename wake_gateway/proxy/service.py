@@ -10,8 +10,6 @@ from contextlib import AsyncExitStack
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
-
 from wake_collector.errors import WakeError
 from wake_gateway import ports
 from wake_gateway.brake.control import control_app
@@ -24,12 +22,13 @@ from wake_gateway.config.file import Config, load_config
 from wake_gateway.config.values import Address
 from wake_gateway.core.gateway import Gateway
 from wake_gateway.core.routes import Routes
+from wake_gateway.health import GatewayHealth
 from wake_gateway.identity.service import Identity
 from wake_gateway.proxy import authority, host, process
 from wake_gateway.proxy.direct.listener import Listener
-from wake_gateway.proxy.direct.pool import Pool
 from wake_gateway.proxy.incoming import MAX_CONNECTIONS
 from wake_gateway.proxy.network import Network
+from wake_gateway.proxy.pool import Pool
 from wake_gateway.proxy.stock.hooks import Hooks
 
 TICK_SECONDS = 2
@@ -74,7 +73,8 @@ class Service:
         if self._is_direct:
             await self._listener.start(settings.listen, self._tls[False])
         await host.listen(None if self._is_direct else settings.listen, settings.proxy_listen)
-        cleanup.callback(asyncio.create_task(self._keep_time()).cancel)
+        for chore in (self._keep_time(), process.return_freed_memory()):
+            cleanup.callback(asyncio.create_task(chore).cancel)
         # What start-up made lives for good, and each full collection would walk it all while callers wait.
         gc.freeze()
         for problem in self._problems():
@@ -105,20 +105,20 @@ class Service:
     def _problems(self) -> list[str]:
         return self._brake.problems() + self._identity.problems()
 
-    async def _status(self, _operator: str) -> Any:
+    async def _status(self, _operator: str) -> GatewayHealth:
         settings = self._config.gateway
-        return {
-            "version": version("wake-gateway"),
-            "pid": os.getpid(),
-            "started": self._started,
-            "url": settings.url,
-            "adapter": "direct" if self._is_direct else "stock",
-            "routes": list(self._gateway.routes.by_prefix),
-            "halts": None if self._brake.replica.error else len(self._brake.replica.board.halts),
-            "open_exchanges": len(self._gateway.exchanges),
-            "problems": self._problems() + (["it is shutting down"] if self._gateway.is_draining else []),
-            "spool": msgspec.to_builtins(self._exporter.status()),
-        }
+        return GatewayHealth(
+            version=version("wake-gateway"),
+            pid=os.getpid(),
+            started=self._started,
+            url=settings.url,
+            adapter="direct" if self._is_direct else "stock",
+            routes=list(self._gateway.routes.by_prefix),
+            halts=None if self._brake.replica.error else len(self._brake.replica.board.halts),
+            open_exchanges=len(self._gateway.exchanges),
+            problems=self._problems() + (["it is shutting down"] if self._gateway.is_draining else []),
+            spool=self._exporter.status(),
+        )
 
     async def _reload(self, operator: str) -> Any:
         """All that can fail comes before the first change."""
@@ -133,15 +133,20 @@ class Service:
         return {"changed": changes}
 
     async def _keep_time(self) -> None:
+        chores = (
+            self._listener.check_pace,
+            self.hooks.check_pace,
+            self._pool.close_idle,
+            self._gateway.sessions.give_up,
+        )
         while True:
             await asyncio.sleep(TICK_SECONDS)
             now = time.monotonic()
-            for chore in (self._listener.check_pace, self.hooks.check_pace, self._pool.close_idle):
+            for chore in chores:
                 try:
                     chore(now)
                 except Exception:
                     logger.exception("Wake could not check its connections.")
-            self._gateway.sessions.give_up(now)
 
     async def _drain(self) -> None:
         """Calls under way may finish, and a halt can still cut them. The rest are ended, and recorded."""

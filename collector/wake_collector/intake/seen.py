@@ -37,11 +37,14 @@ def fingerprint(entry: Entry) -> bytes:
     """The same for an event however often it is signed or marked late, and different for any other event.
 
     It covers all that is signed, not just the id, so nobody can suppress an event by sending its id first. It covers
-    validity, so neither can an unsigned copy.
+    validity, so neither can an unsigned copy. A valid `brake` event, which only a gateway can make, goes by its id.
     """
     start, end = entry.true_times
     signed = entry.signed
-    if entry.attributes.get(events.LATE) is True:
+    if entry.valid and entry.attributes.get(events.KIND) == events.BRAKE:
+        # A gateway that finds a dead one's change in the state can't know whether, or in what words, it was recorded.
+        signed = f"{events.BRAKE} {entry.attributes.get(events.EVENT_ID)!a}".encode()
+    elif entry.attributes.get(events.LATE) is True:
         attributes = {key: value for key, value in entry.attributes.items() if key not in _LATE_MARKS}
         signed = signed_bytes(Event("", entry.trace_id, entry.span_id, start, end, attributes))
     # With the time first, new fingerprints fall on the same few pages of the table however large it grows.

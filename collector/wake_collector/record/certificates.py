@@ -16,7 +16,7 @@ from wake_collector.record.signing import CLOCK_SKEW_NS
 
 MAX_CHAIN_CERTIFICATES = 8
 
-_UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
+UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
 
 
 class Untrusted(WakeError):
@@ -36,7 +36,7 @@ def vouch(signer: str, certificate: str, roots: Mapping[str, Sequence[x509.Certi
         leaf, *intermediates = (x509.load_der_x509_certificate(each) for each in _split(b64decode(certificate)))
         key, ids = leaf.public_key(), _spiffe_ids(leaf)
         domain = urlsplit(signer).netloc
-    except (*_UNREADABLE, x509.UnsupportedGeneralNameType):
+    except (*UNREADABLE, x509.UnsupportedGeneralNameType):
         raise Untrusted("its certificate can't be read") from None
     if ids != [signer]:
         raise Untrusted("its certificate does not name the signer, and only the signer")
@@ -101,5 +101,5 @@ def _path(
     verifier = builder.extension_policies(ca_policy=authority, ee_policy=anything).build_client_verifier()
     try:
         return verifier.verify(leaf, intermediates).chain
-    except (verification.VerificationError, *_UNREADABLE):
+    except (verification.VerificationError, *UNREADABLE):
         return None

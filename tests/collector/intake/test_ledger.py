@@ -14,6 +14,7 @@ import pytest
 from tests.support.bucket import s3  # noqa: F401
 from tests.support.collector import WAKE, Site, make_event, request_of
 from tests.support.ports import free_port, wait_for
+from wake import events
 
 
 @pytest.fixture
@@ -123,3 +124,13 @@ def test_on_a_bucket_a_second_collector_stands_by_unasked_and_takes_over_knowing
         finally:
             second.stop()
     assert [entry.valid for entry in second.entries()] == [True, True]
+
+
+def test_a_change_that_two_gateways_record_is_logged_once_and_no_agent_can_forestall_it(site):
+    attributes = {events.EVENT_ID: "change-1", events.KIND: "brake"}
+    tellings = [make_event("proxy", b'{"cut":%d}' % cut, attributes, 10**18) for cut in range(3)]
+    for event in tellings[1:]:
+        site.signer().sign(event, time.time_ns())
+    for event in tellings:
+        site.send(event)
+    assert [(each.valid, each.payload) for each in site.entries()] == [(False, b'{"cut":0}'), (True, b'{"cut":1}')]

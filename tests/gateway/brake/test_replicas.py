@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import time
 from contextlib import AsyncExitStack
 
@@ -92,23 +93,49 @@ async def test_an_origin_counts_on_the_next_call_through_another_replica(replica
     assert await second.cause(tool("reader", "pay")) == "policy:no-pay"
 
 
-@pytest.mark.parametrize("peers", [20, 300])
-async def test_a_message_that_brings_nothing_new_fetches_no_origins(replicas, monkeypatch, peers):
+@pytest.mark.parametrize(("peers", "entered"), [(20, 22), (254, 256), (255, 2), (300, 2)])
+async def test_a_reply_passes_on_all_origins_or_else_every_origin(replicas, peers, entered):
     first, second, _ = replicas
-    asker = caller("asker", "planner", subject="user-1")
+    asker = caller("asker", 'the "planner"\n', subject="user-1")
+    await first.read(asker, "own")
     for number in range(peers):
-        await first.read("service", f"doc{number}")
+        await first.read("service", f"doc\n{number}")
     await first.brake.origins.flush()
-    for _ in range(2):
-        await first.send(asker, "service")
-        await first.hear(asker, "service")
-    with monkeypatch.context() as patched:
-        patched.setattr(second.brake.origins, "stored", None)
-        await second.send(asker, "service")
-        await second.hear(asker, "service")
-    await first.read("service", "fetch")
     await second.hear(asker, "service")
-    assert await first.cause(tool("planner", "pay")) == "policy:no-pay"
+    for holder in ("asker", 'the "planner"\n'):
+        origins = [each.origin for each in await first.listings.origins(OPERATOR, holder)]
+        assert (len(origins), "*" in origins, "tool:doc\n7" in origins) == (entered, peers > 254, peers <= 254)
+    assert await first.cause(tool("asker", "pay")) == ("policy:no-pay" if peers > 254 else None)
+
+
+async def test_a_message_that_brings_nothing_new_writes_nothing(replicas, url):
+    first, second, _ = replicas
+    await first.read("service", "fetch")
+    await first.hear("asker", "service")
+    written = run_sql(url, sql := "SELECT xmin::text, xmax::text FROM wake_marks WHERE space = 'origins' ORDER BY ctid")
+    await second.hear("asker", "service")
+    assert (len(written), run_sql(url, sql)) == (3, written)
+
+
+async def test_messages_that_cross_on_many_replicas_all_pass_on_their_origins(replicas):
+    names = [f"agent-{number}" for number in range(6)]
+    for name in names:
+        for number in range(30):
+            await replicas[0].read(name, f"{name}-{number}")
+    await replicas[0].brake.origins.flush()
+    pairs = enumerate(itertools.permutations(names, 2))
+    await asyncio.gather(*(replicas[turn % 3].hear(caller(*pair), names[turn % 6]) for turn, pair in pairs))
+    await asyncio.gather(*(replicas[turn % 3].send(name, names[0]) for turn, name in enumerate(names)))
+    assert len(await replicas[1].listings.origins(OPERATOR, names[0])) >= 6 * 30 + 6
+
+
+async def test_a_halts_text_stays_text(tmp_path, url):
+    reason = "it's 100% wrong? \\'; DROP TABLE wake_orders; --"
+    async with Gateway(configure(tmp_path, url=url)) as gateway:
+        await gateway.halt("o'neil?%s", reason=reason)
+        await gateway.restart()
+        [halt] = await gateway.listings.halts(OPERATOR)
+        assert (halt.agents, halt.reason) == (("o'neil?%s",), reason)
 
 
 async def test_a_subject_that_called_one_replica_is_an_agent_on_all(replicas):

@@ -11,7 +11,7 @@ import pytest
 from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, lose_state, settled, tool
 from tests.support.postgres import run_sql
 from wake_collector.errors import WakeError
-from wake_gateway.brake import changes, ledger, sqlite, state
+from wake_gateway.brake import changes, desk, ledger, service, sqlite, state
 from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.ledger import Mark, Space
 
@@ -173,6 +173,32 @@ async def test_a_halt_that_cannot_be_stored_holds_and_is_stored_later(start, mon
         await eventually(lambda: not gateway.brake.problems())
         await gateway.restart()
         assert [await gateway.cause(tool(name)) for name in ("rogue", "support")] == [halt.id, None]
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+async def test_a_stopping_gateway_stores_the_halt_that_it_holds_or_says_so(start, monkeypatch, caplog, has_room):
+    def full(*_):
+        raise StateUnavailable("the disk is full")
+
+    monkeypatch.setattr(service, "TIDY_SECONDS", 600)
+    async with start() as gateway:
+        await asyncio.sleep(0)
+        monkeypatch.setattr(gateway.brake.store, "change", full)
+        halt = await gateway.halt("rogue")
+        assert "the disk is full" in gateway.changes()[-1][1]["unconfirmed"][0]
+        if has_room:
+            monkeypatch.undo()
+        await gateway.restart()
+        assert await gateway.cause(tool("rogue")) == (halt.id if has_room else None)
+        assert (f"{halt.id} on rogue was never stored" in caplog.text) != has_room
+
+
+async def test_a_fault_in_confirming_leaves_the_halt_standing_told_of_and_logged(start, monkeypatch):
+    monkeypatch.setattr(desk, "confirm_replicas", None)
+    async with start() as gateway:
+        halt = await gateway.halt("rogue")
+        assert (halt.confirmed, await gateway.cause(tool("rogue"))) == (False, halt.id)
+        assert [(action, told["unconfirmed"]) for action, told in gateway.changes()] == [("halt", halt.unconfirmed)]
 
 
 async def test_a_budget_that_cannot_be_written_refuses_the_call(start, monkeypatch):

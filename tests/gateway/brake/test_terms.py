@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tests.support.brakes import tool
 from wake_collector.errors import WakeError
 from wake_gateway.brake.never import Never
-from wake_gateway.brake.patterns import PatternIndex
 from wake_gateway.brake.terms import draw_up, read_terms
 from wake_gateway.cli.main import wake
+from wake_gateway.config.patterns import PatternIndex
 
 HEAD = 'id = "run"\nagents = ["billing"]\n'
 ANY = "forbid(principal, action, resource)"

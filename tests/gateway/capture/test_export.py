@@ -114,11 +114,10 @@ import os, pathlib, sys
 from tests.support.collector import make_event
 from wake_gateway.capture.spool import Spool
 spool = Spool(pathlib.Path(sys.argv[1]), 1 << 30)
-finished, midway, abandoned = (make_event("proxy", attributes={"wake.event.id": name}) for name in ("f", "m", "a"))
-for event in (finished, midway, abandoned):
+finished, midway = (make_event("proxy", attributes={"wake.event.id": name}) for name in ("f", "m"))
+for event in (finished, midway):
     spool.begin(event)
 spool.put(finished)
-spool.abandon("a")
 os.kill(os.getpid(), 9)
 """
 
@@ -126,15 +125,16 @@ os.kill(os.getpid(), 9)
 async def test_a_live_replica_sends_what_a_killed_one_left(site, pytestconfig):
     site.start()
     async with gateway(site) as (spool, _), gateway(site) as (other, _):
-        other.begin(make_event("proxy", attributes={events.EVENT_ID: "still-running"}))
+        other.begin(running := make_event("proxy", attributes={events.EVENT_ID: "still-running"}))
         command = [sys.executable, "-c", KILLED, spool.folder]
         killed = await asyncio.to_thread(subprocess.run, command, cwd=pytestconfig.rootpath)
         assert killed.returncode == -signal.SIGKILL
         await until(lambda: len(site.entries()) == 2)
-        other.abandon("still-running")
+        other.put(running)
     assert [(id_of(each), each.attributes.get(events.CALL_INTERRUPTED)) for each in site.entries()] == [
         ("f", None),
         ("m", True),
+        ("still-running", None),
     ]
 
 

@@ -118,8 +118,6 @@ async def test_a_full_spool_finishes_begun_calls_and_counts_all_else_even_across
         spool.put(event("filler", 5000))
     spool.put(event("early", 5000))
     spool.begin(event("unsaved", 5000))
-    spool.begin(event("unsaved but abandoned", 5000))
-    spool.abandon("unsaved but abandoned")
     assert spool.size <= 1 << 20
     lost = spool.lost
     expected = ["filler"] * (200 - lost) + ["early", f"gap spool_full {lost}", "gap gateway_died 1"]
@@ -199,7 +197,7 @@ async def test_a_newer_format_is_left_alone_with_a_clear_message(spool, caplog):
     assert segment(spool).exists()
 
 
-STEPS = st.sampled_from(["begin", "begin", "finish", "abandon", "put", "take", "tidy", "adopt", "kill"])
+STEPS = st.sampled_from(["begin", "begin", "finish", "put", "take", "tidy", "adopt", "kill"])
 
 
 @settings(max_examples=150)
@@ -215,8 +213,6 @@ def test_whenever_the_gateway_dies_each_call_is_told_of_in_exactly_one_way(steps
             elif step == "put" or (step == "finish" and under_way):
                 expected.append(under_way.pop(0) if step == "finish" else str(number))
                 spool.put(event(expected[-1], size))
-            elif step == "abandon" and under_way:
-                spool.abandon(under_way.pop())
             elif step == "take":
                 taken += take(spool)
             elif step in ("tidy", "adopt"):

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wake_collector.errors import WakeError
+from wake_gateway.brake.state import open_store
 from wake_gateway.config.file import load_config
 from wake_gateway.config.toml import ConfigError
 from wake_gateway.config.values import Address, Duration
@@ -37,6 +39,18 @@ def test_only_the_gateway_needs_a_routes_secret(tmp_path):
     assert load(tmp_path, text).routes["crm"].headers == {}
     with pytest.raises(ConfigError, match=r"routes.crm.headers.authorization uses \$\{WAKE_TEST_UNSET\}"):
         load(tmp_path, text, serving=True)
+
+
+def test_only_what_opens_the_state_needs_its_url(tmp_path, monkeypatch):
+    config = load(tmp_path, '[state]\nurl = "${WAKE_TEST_URL}"')
+
+    with pytest.raises(ConfigError, match=r"state.url uses \$\{WAKE_TEST_URL\}, which is not set"):
+        open_store(config)
+    monkeypatch.setenv("WAKE_TEST_URL", "")
+    with pytest.raises(WakeError, match='must start with "postgresql://"'):
+        open_store(config)
+    monkeypatch.setenv("WAKE_TEST_URL", "postgresql://db.invalid/brake")
+    assert open_store(config).place == "PostgreSQL (db.invalid/brake)"
 
 
 @pytest.mark.parametrize(

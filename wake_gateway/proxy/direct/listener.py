@@ -13,7 +13,6 @@ from wake_gateway.identity.tls import peer_chain
 from wake_gateway.ports import BACKLOG, PortError
 from wake_gateway.protocols.http import Problem, plain_error
 from wake_gateway.proxy import framing, sockets
-from wake_gateway.proxy.direct.pool import Pool
 from wake_gateway.proxy.direct.relay import Relay
 from wake_gateway.proxy.incoming import (
     HEAD_SECONDS,
@@ -25,6 +24,7 @@ from wake_gateway.proxy.incoming import (
     TOO_QUIET,
     RequestReader,
 )
+from wake_gateway.proxy.pool import Pool
 
 
 class Listener:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from wake_gateway.core.exchange import Exchange
 from wake_gateway.protocols.http import Ending, Fields, Head
 from wake_gateway.proxy import framing, sockets
-from wake_gateway.proxy.direct.upstream import SEPARATE_WRITE_BYTES, Upstream
 from wake_gateway.proxy.incoming import Incoming
+from wake_gateway.proxy.upstream import SEPARATE_WRITE_BYTES, Upstream
 
 if TYPE_CHECKING:
     from wake_gateway.proxy.direct.listener import Client

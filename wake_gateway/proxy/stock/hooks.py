@@ -19,8 +19,8 @@ from wake_gateway.core.routes import Site
 from wake_gateway.identity.tls import peer_chain
 from wake_gateway.protocols.http import Head, Reply, index, without
 from wake_gateway.proxy import framing, host, sockets
-from wake_gateway.proxy.direct.pool import CONNECT_SECONDS, Pool
 from wake_gateway.proxy.incoming import HEAD_SECONDS, MAX_CONNECTIONS
+from wake_gateway.proxy.pool import CONNECT_SECONDS, Pool
 from wake_gateway.proxy.stock.connection import Connection, Stage
 from wake_gateway.proxy.stock.layer import FencedLayer
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from wake_gateway.core.routes import Route
 from wake_gateway.protocols.http import Fields
 from wake_gateway.proxy import framing
-from wake_gateway.proxy.direct.pool import IDLE_SECONDS
+from wake_gateway.proxy.pool import IDLE_SECONDS
 from wake_gateway.proxy.returning import ReplyParser
 
 

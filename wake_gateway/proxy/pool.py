@@ -3,12 +3,12 @@
 import asyncio
 import ssl
 import time
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 
 from wake_gateway.core.routes import Route
 from wake_gateway.identity.contexts import by_host_name
 from wake_gateway.identity.service import Identity
-from wake_gateway.proxy.direct.upstream import Upstream
+from wake_gateway.proxy.upstream import Upstream
 
 CONNECT_SECONDS = 30
 # A call that meets a closing connection can't be sent again, so these stay under servers' own keep-alive times:
@@ -18,10 +18,8 @@ IDLE_SECONDS = {"http": 1.5, "https": 4.0}
 
 class Pool:
     def __init__(self, identity: Identity) -> None:
-        self._identity = identity
         self._idle: dict[Route, list[Upstream]] = {}
-        self._for_route = lru_cache(maxsize=1024)(self._route_context)
-        self._for_hosts = cache(partial(by_host_name, None))
+        self._for_route = lru_cache(maxsize=1024)(lambda route: identity.upstream_context(route.settings))
 
     def take(self, route: Route) -> Upstream | None:
         idle = self._idle.get(route)
@@ -49,7 +47,7 @@ class Pool:
     def context_for(self, route: Route) -> ssl.SSLContext | None:
         if route.site.scheme != "https":
             return None
-        return self._for_route(route) if route.settings else self._for_hosts()
+        return self._for_route(route) if route.settings else by_host_name(None)
 
     def close_idle(self, now: float) -> None:
         for route, idle in list(self._idle.items()):
@@ -60,6 +58,3 @@ class Pool:
 
     def _keep(self, route: Route, upstream: Upstream) -> None:
         self._idle.setdefault(route, []).append(upstream)
-
-    def _route_context(self, route: Route) -> ssl.SSLContext | None:
-        return self._identity.upstream_context(route.settings) if route.settings else by_host_name(None)

@@ -1,0 +1,23 @@
+"""A command's module loads only when it is used, so that `wake halt` starts at once."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+
+class LazyGroup(click.Group):
+    def __init__(self, *, modules: Mapping[str, str], **options: Any) -> None:
+        """Each command in `modules` is the attribute of the same name in its module."""
+        super().__init__(**options)
+        self._modules = modules
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*self._modules, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self._modules:
+            return super().get_command(ctx, cmd_name)
+        command: click.Command = getattr(importlib.import_module(f"{__package__}.{self._modules[cmd_name]}"), cmd_name)
+        return command
