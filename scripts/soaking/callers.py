@@ -18,6 +18,8 @@ AGENTS = [*WORKERS, SPENDER, ROGUE, TARGET, f"{TARGET}/helper#1"]
 PEER_CALLERS = 200
 """Agents that talk to one A2A agent share all their origins, and each message then costs more."""
 PROBE_GAP_SECONDS = 0.02
+IDLE_SECONDS = 5
+"""As in httpx. Connections that were kept for good after a burst would pass for the gateway's own leak."""
 LAST_REPLIES_SECONDS = 30
 SPENDING_SHARE = 0.04
 MIX = {
@@ -130,11 +132,14 @@ class Load:
             call.replica, call.sent_ns = replica, time.time_ns()
             self.calls.append(call)
             await client.send(call, _request(len(self.calls) - 1, call, form, self._tokens[agent]))
-            self._idle[replica].append(client)
+            self._idle[replica].append((time.monotonic(), client))
 
     async def _client(self, replica):
-        while self._idle[replica]:
-            if (client := self._idle[replica].pop()).is_open:
+        idle = self._idle[replica]
+        while idle and idle[0][0] < time.monotonic() - IDLE_SECONDS:
+            idle.pop(0)[1].close()
+        while idle:
+            if (client := idle.pop()[1]).is_open:
                 return client
         sock = stamping_socket()
         try:
