@@ -14,9 +14,10 @@ import pytest
 
 from tests.support.brakes import lose_state
 from tests.support.ports import PATIENCE, wait_for
-from tests.support.postgres import Link, Postgres
+from tests.support.postgres import Link, Postgres, run_sql
 from tests.support.stack import ADDON, Stack
-from tests.support.upstream import Upstream, a2a_message, echo, tool_call
+from tests.support.upstream import a2a_message, echo, sse_data, tool_call
+from tests.support.upstream_fixtures import shared_upstream  # noqa: F401
 from wake.quarantine import Quarantine
 
 CALLERS = 200
@@ -36,16 +37,10 @@ def postgres():
         yield server
 
 
-@pytest.fixture(scope="module")
-def server():
-    with Upstream() as running:
-        yield running
-
-
 @pytest.fixture
-def upstream(server):
-    server.script, server.received = answer, []
-    return server
+def upstream(shared_upstream):  # noqa: F811
+    shared_upstream.script, shared_upstream.received = answer, []
+    return shared_upstream
 
 
 def answer(request):
@@ -90,9 +85,9 @@ def gateways(folder, upstream, urls, lease="60s", **options):
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids=["sqlite", "three-replicas"])
-def stacks(request, tmp_path_factory, server, adapter):
+def stacks(request, tmp_path_factory, shared_upstream, adapter):  # noqa: F811
     url = request.getfixturevalue("postgres").database() if request.param > 1 else None
-    with gateways(tmp_path_factory.mktemp(adapter), server, [url] * request.param) as running:
+    with gateways(tmp_path_factory.mktemp(adapter), shared_upstream, [url] * request.param) as running:
         yield running
 
 
@@ -246,6 +241,65 @@ def test_a_call_that_no_budget_or_rule_concerns_is_answered_without_the_database
             assert json.load(reply)["result"]["message"]["parts"] == [{"text": "ok"}]
         link.broken = False
         assert {each["origin"] for each in stack.control("origins", agent="relay")} >= {"agent:billing", "tool:lookup"}
+
+
+def test_a_task_begun_without_the_database_is_linked_on_another_replica(tmp_path, upstream, postgres):
+    url, task = postgres.database(), {"id": "t", "contextId": "c", "status": {"state": "TASK_STATE_WORKING"}}
+    upstream.script = lambda request: request.result({"task": task} if "message" in request.json["params"] else task)
+    with Link(postgres, url) as link, gateways(tmp_path, upstream, [url, link.url]) as (near, far):
+        far.path.write_text(far.path.read_text().replace(NO_PAY, ""))
+        far.control("reload")
+        headers, link.broken = near.headers("billing"), True
+        with post(far, headers, a2a_message(), "/a2a/relay") as reply:
+            assert json.load(reply)["result"] == {"task": task}
+        link.broken = False
+        wait_for(lambda: run_sql(url, "SELECT 1 FROM wake_marks WHERE space = 'links'"), "the link to be saved")
+        poll = {"jsonrpc": "2.0", "id": 2, "method": "GetTask", "params": {"id": "t"}}
+        assert cause(near, headers, poll, "/a2a/relay") is None
+        far.flush()
+        logged = near.events("agent_message", count=3)
+    [message] = [each for each in logged if each["wake.a2a.direction"] == "message"]
+    assert [each.parents for each in logged if each is not message] == [[message.id]] * 2
+
+
+def test_what_needs_affinity_works_with_it_and_fails_clearly_without(tmp_path, upstream, postgres):
+    def script(request):
+        if request.method == "POST" and "mcp-session-id" not in request.headers:
+            return request.reply(status=202)
+        request.begin()
+        if request.method == "POST":
+            request.event("", id="1")
+            return request.end()
+        if "last-event-id" not in request.headers:
+            request.event("/messages", name="endpoint")
+        elif "x-has-result" in request.headers:
+            request.event({"jsonrpc": "2.0", "id": 1, "result": {"content": []}}, id="2")
+        else:
+            request.event({"jsonrpc": "2.0", "method": "notifications/progress", "params": {}})
+        return request.hold()
+
+    def resume(client, **more):
+        return client.stream("GET", "/mcp/crm", headers={"mcp-session-id": "s", "last-event-id": "1"} | more)
+
+    upstream.script = script
+    with gateways(tmp_path, upstream, [postgres.database()] * 2) as (one, other):
+        here, there = one.client("support"), other.client("support")
+        with here.stream("GET", "/mcp/crm") as stream:
+            lines = stream.iter_lines()
+            endpoint = next(line for line in lines if line.startswith("data:"))[5:].strip()
+            assert here.post(endpoint, json=tool_call() | {"method": "ping"}).status_code == 202
+            stray = there.post(endpoint, json=tool_call())
+            assert (stray.status_code, "on another gateway" in stray.json()["error"]["message"]) == (404, True)
+
+        here.post("/mcp/crm", json=tool_call(), headers={"mcp-session-id": "s"})
+        with resume(there, **{"x-has-result": "1"}) as stream:
+            assert "through another gateway" in next(sse_data(stream))["error"]["message"]
+        with resume(here) as stream:
+            events = sse_data(stream)
+            assert next(events)["method"] == "notifications/progress"
+            halt = other.control("halt", agents=["support"], reason="drill")
+            [last] = [each for each in events if "id" in each]
+            assert (last["id"], f"({halt['id']}): drill" in last["result"]["content"][0]["text"]) == (1, True)
 
 
 def test_a_replica_that_is_cut_off_or_frozen_passes_nothing_after_a_halt(tmp_path, upstream, postgres):

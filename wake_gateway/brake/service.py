@@ -16,7 +16,8 @@ from wake_gateway.brake.changes import Journal, brake_event
 from wake_gateway.brake.charters import Meter
 from wake_gateway.brake.database import StateError, StateMissing, StateUnavailable
 from wake_gateway.brake.flow import CUT_CHAIN, FlowRules
-from wake_gateway.brake.ledger import Mark, Space
+from wake_gateway.brake.ledger import Space
+from wake_gateway.brake.links import SAVE_SECONDS, Links
 from wake_gateway.brake.origins import Origins
 from wake_gateway.brake.processes import Processes
 from wake_gateway.brake.replica import Replica, refusal
@@ -29,7 +30,6 @@ from wake_gateway.config.file import Config
 from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.identity.caller import Caller
 
-LINK_SECONDS = 7 * 86400
 MAX_ORIGIN_LENGTH = MAX_NAME_LENGTH + 1
 """No pattern is long enough to notice the rest."""
 HURRIED_SECONDS, TIDY_SECONDS, ROSTER_SECONDS, SWEEP_SECONDS = 0.02, 1, 10, 300
@@ -51,6 +51,7 @@ class Brake:
         self.origins = Origins(self.store, flow, config.flow.window.seconds)
         self.roster = Roster(self.store, config, self._hurried.set)
         self.processes = Processes(self.store, self._hurried.set)
+        self.links = Links(self.store)
         self.journal = Journal(self.replica, record)
         self._tally = Tally(self.store)
         self._record = record
@@ -78,8 +79,9 @@ class Brake:
                 self._repeat(HURRIED_SECONDS, self.roster.save_newcomers, self.processes.save, after=self._hurried),
                 self._repeat(HURRIED_SECONDS, self.roster.meet_newcomers, after=introduced),
                 self._repeat(self.replica.pause, self.roster.meet_newcomers),
+                self._repeat(SAVE_SECONDS, self.links.save, after=self.links.has_unsaved),
                 self._repeat(TIDY_SECONDS, self.journal.save_halts),
-                self._repeat(TIDY_SECONDS, self.origins.flush, self.processes.save, self._tidy),
+                self._repeat(TIDY_SECONDS, self.origins.flush, self.processes.save, self.links.save, self._tidy),
                 self._repeat(ROSTER_SECONDS, self.roster.save, self.journal.recover),
                 self._repeat(SWEEP_SECONDS, self._sweep),
             )
@@ -98,6 +100,7 @@ class Brake:
                         journal.save_halts,
                         journal.settle,
                         self.origins.flush,
+                        self.links.save,
                         self.processes.save,
                         self.roster.save,
                     ):
@@ -224,18 +227,14 @@ class Brake:
         except StateError as error:
             raise self._for_agents(error) from None
 
-    def remember(self, key: str, value: bytes) -> Future[None] | None:
+    def remember(self, key: str, value: bytes, *, lazily: bool = False) -> Future[None] | None:
         try:
-            return self.store.soon(self.store.ledger.mark, Space.LINKS, [Mark(key, value, time() + LINK_SECONDS)])
+            return self.links.remember(key, value, lazily=lazily)
         except StateError as error:
             raise self._for_agents(error) from None
 
-    async def recall(self, key: str) -> bytes | None:
-        """A link is never worth failing a call for, so a store that fails has forgotten."""
-        with suppress(StateError):
-            for value, _ in await self.store.ask(self.store.ledger.marks, Space.LINKS, [key]):
-                return value
-        return None
+    def is_chartered(self, call: Call) -> bool:
+        return bool(self.replica.board.plan(call).charters)
 
     def _require_trust(self) -> None:
         if monotonic() >= self.replica.trusted_until:

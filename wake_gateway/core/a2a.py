@@ -63,9 +63,12 @@ class A2aConversation(Conversation):
             raise a2a.refuse_push()
         self.rewrites_reply = request.operation is Operation.EXTENDED_CARD
         self._task_id = request.task_id
-        if self._task_id is not None and (kept := await visit.brake.recall(self._task_key())):
-            self._beginning = msgspec.json.decode(kept, type=Beginning)
-        return [visit.call(is_message=request.operation is Operation.MESSAGE)]
+        is_message = request.operation is Operation.MESSAGE
+        # A reply to a message links to that message, whichever began the task.
+        if self._task_id is not None and not is_message:
+            kept = await visit.brake.links.recall(self._task_key(), may_be_lazy=True)
+            self._beginning = msgspec.json.decode(kept, type=Beginning) if kept else None
+        return [visit.call(is_message=is_message)]
 
     async def answer_itself(self) -> Reply | None:
         return await fetch_card(self.visit) if self._request and self._request.operation is Operation.CARD else None
@@ -183,7 +186,11 @@ class A2aConversation(Conversation):
             self._task_id = progress.task_id
             if self._message is not None:
                 self._beginning = Beginning(visit.caller.name, link_to(self._message))
-                visit.wait_for(visit.brake.remember(self._task_key(), msgspec.json.encode(self._beginning)))
+                # A charter's `done` counts a task only for whoever began it.
+                lazily = not visit.brake.is_chartered(visit.call(is_message=True))
+                visit.wait_for(
+                    visit.brake.remember(self._task_key(), msgspec.json.encode(self._beginning), lazily=lazily)
+                )
         self._state = progress.state or self._state
         self._went_well = self._went_well is not False and self._state not in BAD_STATES
         if named := next(filter(None, (read_link(metadata=each).parents for each in progress.metadata)), None):

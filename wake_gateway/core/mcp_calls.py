@@ -85,7 +85,7 @@ class McpCall:
         """Ties a poll to its task, and a later round to the result that asked for it."""
         brake = self.visit.brake
         key = self._round_key(ask, ask.request_state) if ask.is_later_round else task_key(self.visit, self.task_id)
-        if (kept := await brake.recall(key)) is None:
+        if (kept := await brake.links.recall(key)) is None:
             return
         earlier = msgspec.json.decode(kept, type=Earlier)
         # A ticket works once, or every call could pass for a later round and use no budget.

@@ -6,8 +6,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, settled, tool
+from tests.support.ports import PATIENCE
 from tests.support.postgres import Link, run_sql
-from wake_gateway.brake import state
+from wake_gateway.brake import links, state
 from wake_gateway.brake.store import Store
 
 pytestmark = pytest.mark.anyio
@@ -150,7 +151,22 @@ async def test_proofs_and_links_are_shared(replicas):
     claims = await asyncio.gather(*(each.brake.claim_proof("p", time.time() + 600) for each in replicas * 5))
     assert claims.count(True) == 1
     await settled(replicas[0].brake.remember("task", b"link"))
-    assert await replicas[1].brake.recall("task") == b"link"
+    assert await replicas[1].brake.links.recall("task") == b"link"
+
+
+async def test_a_link_that_is_saved_lazily_outlasts_an_outage_and_a_stop(replicas, postgres, monkeypatch):
+    first, second, _ = replicas
+    await asyncio.to_thread(postgres.stop)
+    try:
+        assert first.brake.remember("early", b"1", lazily=True) is None
+        assert await first.brake.links.recall("early") == b"1"
+    finally:
+        await asyncio.to_thread(postgres.start)
+    monkeypatch.setattr(links, "RETRY_PAUSES", itertools.repeat(0.01, PATIENCE * 100))
+    assert await second.brake.links.recall("early", may_be_lazy=True) == b"1"
+    first.brake.remember("late", b"2", lazily=True)
+    await first.restart()
+    assert await second.brake.links.recall("late") == b"2"
 
 
 async def test_a_call_that_no_budget_or_rule_concerns_waits_for_no_round_trip(tmp_path, postgres, url):

@@ -248,7 +248,7 @@ async def test_a_proof_is_claimed_once_and_a_link_is_remembered(start):
         await settled(gateway.brake.remember("task", b"\0link"))
         await gateway.restart()
         assert not await gateway.brake.claim_proof("p", time.time() + 600)
-        assert [await gateway.brake.recall(key) for key in ("task", "other")] == [b"\0link", None]
+        assert [await gateway.brake.links.recall(key) for key in ("task", "other")] == [b"\0link", None]
 
 
 async def test_a_sweep_drops_the_expired_the_oldest_and_the_ended(start, monkeypatch):
