@@ -66,6 +66,7 @@ class Desk:
             return self._hold(halt, error)
         with suppress(StateError):
             outcome.notes += await names.out_of_reach(self._brake, halt.agents, outcome)
+            outcome.notes += await names.unseen_tokens(self._brake, halt.tokens, outcome)
         return outcome
 
     async def quarantine(

@@ -43,6 +43,7 @@ class Space(StrEnum):
     CALLERS = "callers"
     NAMES = "names"
     AGENTS = "agents"
+    TOKENS = "tokens"
     NEWCOMERS = "newcomers"
     PROCESSES = "processes"
 

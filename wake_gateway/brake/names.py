@@ -1,4 +1,4 @@
-"""Checks the names that an operator gives against the agents that are known."""
+"""Checks the names that an operator gives against the agents and tokens that are known."""
 
 import difflib
 from collections.abc import Sequence
@@ -40,6 +40,19 @@ def _unknown(name: str, candidates: dict[str, str]) -> str:
 async def require_known(brake: Brake, names: Sequence[str]) -> None:
     if unknown := await unknown_among(brake, names):
         raise WakeError(f"{' '.join(unknown.values())} Nothing was changed. To use the name as it is, add --force.")
+
+
+async def unseen_tokens(brake: Brake, tokens: Sequence[str], outcome: Outcome) -> list[str]:
+    """Only a note, since a stolen token is best halted before its first use, and replicas save their callers late."""
+    if not tokens or (len(tokens) == 1 and outcome.cut):
+        return []
+    await brake.roster.save()
+    seen = set(await brake.store.urgently(brake.roster.stored, Space.TOKENS, tokens))
+    return [
+        f"No call with the token {token} is known. If its id is mistyped, this halt doesn't stop it."
+        for token in tokens
+        if token not in seen
+    ]
 
 
 async def out_of_reach(brake: Brake, names: Sequence[str], outcome: Outcome) -> list[str]:

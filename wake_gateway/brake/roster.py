@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -157,15 +157,17 @@ class Roster:
             self._save_some(some)
 
     def _save_some(self, sightings: Iterable[tuple[Caller, float]]) -> None:
-        callers, names, agents, renewed = {}, {}, {}, []
+        spaces: dict[Space, dict[str, float]] = defaultdict(dict)
+        renewed = []
         for caller, seen in sorted(sightings, key=lambda each: each[1]):
             until = seen + REMEMBERED_SECONDS
-            callers[_key(caller)] = until
+            spaces[Space.CALLERS][_key(caller)] = until
             if (parties := self.parties(caller)).saved < seen - NAMES_SAVED_SECONDS:
-                names.update(dict.fromkeys(caller.under, until))
-                agents.update(dict.fromkeys(parties.agents, until))
+                spaces[Space.NAMES].update(dict.fromkeys(caller.under, until))
+                spaces[Space.AGENTS].update(dict.fromkeys(parties.agents, until))
+                spaces[Space.TOKENS].update({caller.token_id: until} if caller.token_id else {})
                 renewed.append((parties, seen))
-        for space, expiries in ((Space.CALLERS, callers), (Space.NAMES, names), (Space.AGENTS, agents)):
+        for space, expiries in spaces.items():
             self._store.ledger.mark(space, [_named(name, until) for name, until in expiries.items()])
         for parties, seen in renewed:
             parties.saved = seen

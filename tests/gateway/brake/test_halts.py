@@ -171,3 +171,12 @@ async def test_metrics_follow_the_state(start):
         assert REGISTRY.get_sample_value("wake_brake_in_force", {"kind": "halt"}) == 1
         assert [REGISTRY.get_sample_value(f"wake_brake_{name}") for name in ("healthy", "exchanges")] == [1, 1]
     assert REGISTRY.get_sample_value("wake_brake_healthy") == 0
+
+
+async def test_a_halt_on_a_token_that_never_called_stands_with_a_warning(start):
+    async with start() as gateway:
+        await gateway.cause(tool(caller("support", token="5f2c")))
+        await gateway.restart()
+        halt = await gateway.halt(tokens=("5f2c", "5f2e"))
+        assert [("5f2c" in note, "5f2e" in note) for note in halt.notes] == [(False, True)]
+        assert (halt.confirmed, await gateway.cause(tool(caller("support", token="5f2e")))) == (True, halt.id)
