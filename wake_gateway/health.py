@@ -6,6 +6,7 @@ import msgspec
 
 from wake_collector.errors import WakeError
 from wake_gateway.brake.client import Control
+from wake_gateway.brake.reports import ReplicaStanding
 from wake_gateway.config.file import Config
 
 COLLECTOR_SECONDS = 5
@@ -32,6 +33,8 @@ class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
     open_exchanges: int = 0
     halts: int | None = None
     spool: SpoolHealth | None = None
+    state: str | None = None
+    replicas: list[ReplicaStanding] = []
 
 
 class CollectorHealth(msgspec.Struct, frozen=True):

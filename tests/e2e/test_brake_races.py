@@ -290,6 +290,8 @@ def test_what_needs_affinity_works_with_it_and_fails_clearly_without(tmp_path, u
             assert here.post(endpoint, json=tool_call() | {"method": "ping"}).status_code == 202
             stray = there.post(endpoint, json=tool_call())
             assert (stray.status_code, "on another gateway" in stray.json()["error"]["message"]) == (404, True)
+            told = next(each for each in lines if "another gateway" in each)
+            assert (json.loads(told[5:])["id"], "load balancer" in told) == (1, True)
 
         here.post("/mcp/crm", json=tool_call(), headers={"mcp-session-id": "s"})
         with resume(there, **{"x-has-result": "1"}) as stream:
@@ -314,6 +316,9 @@ def test_a_replica_that_is_cut_off_or_frozen_passes_nothing_after_a_halt(tmp_pat
         halt = near.wake_json("halt", "rogue", "--force")
         assert sorted(each["state"] for each in halt["replicas"]) == ["confirmed", "lost its lease"]
         assert cause(far, near.headers("rogue"), tool_call("late")) == "unreadable-state"
+        status = near.wake("status").stdout
+        assert f"(pid {near.gateway.pid}), this one\n" in status
+        assert f"(pid {far.gateway.pid}): lost its lease\n" in status
         link.broken = False
         wait_for(lambda: cause(far, near.headers("rogue"), tool_call("late")) == halt["id"], "the replica's return")
 

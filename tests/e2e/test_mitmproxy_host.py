@@ -1,10 +1,13 @@
 """Living inside mitmdump: faults in our hooks, edits to the addon, other addons, and shutting down."""
 
+import json
 import shutil
 import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import httpx
 import psutil
@@ -48,6 +51,17 @@ from wake_gateway.proxy.direct.relay import Relay
 from wake_gateway.proxy.stock.connection import Connection
 
 Relay.end = Connection.end = lambda *_: os._exit(1)
+"""
+IDLE_ONLY_WHEN_TOLD = """
+from pathlib import Path
+from wake_gateway.proxy.direct import listener
+from wake_gateway.proxy.stock import connection
+
+class Limit(float):
+    def __lt__(self, _):
+        return Path("idle").exists()
+
+listener.DRAINING_KEEP_ALIVE_SECONDS = connection.DRAINING_KEEP_ALIVE_SECONDS = Limit()
 """
 BEFORE_THE_UPSTREAM = ["receive", "check", "admit", "read", "begin"]
 HOOKS_BEFORE = ["client_connected", "next_layer", "requestheaders", "request", "server_connected"]
@@ -157,6 +171,44 @@ def test_it_listens_only_where_it_is_told_and_prints_no_credential(tmp_path, ups
 
     assert listening == {("127.0.0.1", stack.ports[name]) for name in ("listen", "control", "rules")}
     assert not [secret for secret in ("eyJ", "in-the-query", "in-a-header") if secret in stack.output()]
+
+
+def test_a_draining_gateway_fails_no_call_on_an_open_connection(tmp_path, upstream):
+    def script(request):
+        if request.json["params"]["name"] == "streamed":
+            request.begin()
+            request.event({"method": "note"})
+            request.hold(release)
+            request.event({"jsonrpc": "2.0", "id": 1, "result": {}})
+            return request.end()
+        return (request.json["params"]["name"] != "held" or request.hold(release)) and echo(request)
+
+    def send(name):
+        connection = running.enter_context(
+            closing(HTTPConnection("127.0.0.1", stack.ports["listen"], timeout=PATIENCE))
+        )
+        connection.request("POST", "/mcp/crm", json.dumps(tool_call(name)), stack.headers("support"))
+        return connection
+
+    release, addon, upstream.script = threading.Event(), tmp_path / "addon.py", script
+    addon.write_text(ADDON.read_text() + IDLE_ONLY_WHEN_TOLD)
+    with Stack(tmp_path, '[gateway]\ndrain = "5m"\n' + crm(upstream), addon=addon) as stack, ExitStack() as running:
+        idle, held, streamed = map(send, ("quick", "held", "streamed"))
+        idle.getresponse().read()
+        stream = streamed.getresponse()
+        wait_for(lambda: len(upstream.received) == 3)
+        stack.gateway.terminate()
+        wait_for(lambda: not is_listening(stack.ports["listen"]))
+        release.set()
+
+        assert b'"result"' in stream.read()
+        streamed.request("POST", "/mcp/crm", json.dumps(tool_call("next")), stack.headers("support"))
+        for reply, name in ((held.getresponse(), b"held"), (streamed.getresponse(), b"next")):
+            assert (reply.status, reply.getheader("connection"), name in reply.read()) == (200, "close", True)
+        (tmp_path / "idle").touch()
+        assert idle.sock.recv(1) == b""
+        assert stack.gateway.wait(PATIENCE) == 0
+        assert [event["wake.call.ok"] for event in stack.logged()] == [True] * 4
 
 
 def test_sigterm_lets_calls_finish_and_ends_the_rest_on_the_record(tmp_path, upstream):

@@ -105,7 +105,7 @@ def test_a_backup_verifies_and_restores(stack):
 def test_each_alert_has_its_series_from_the_start(stack):
     addresses = (stack.config.gateway.metrics_listen, stack.config.collector.metrics_listen)
     served = "".join(httpx.get(f"http://{address}/metrics", trust_env=False).text for address in addresses)
-    names = set(re.findall(r'\bwake_\w+(?:\{outcome="\w+"\})?', PAGE))
+    names = set(re.findall(r'\bwake_\w+(?:\{outcome="\w+"\})?', (ROOT / "docs" / "alerts.yml").read_text()))
     assert len(names) > 10
     assert [name for name in names if f"\n{name}" not in served] == []
 

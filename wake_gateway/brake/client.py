@@ -62,7 +62,8 @@ class Control:
                     "Check --config and gateway.control_listen"
                 ) from None
             except OSError as error:
-                raise GatewayDown(f"the gateway at {address} doesn't answer: {error}") from None
+                reason = f"it was silent for {CONNECT_SECONDS} seconds" if isinstance(error, TimeoutError) else error
+                raise GatewayDown(f"the gateway at {address} doesn't answer: {reason}") from None
             try:
                 connection.sock.settimeout(REPLY_SECONDS)
                 connection.request("POST", "/", request.encode(), {"Content-Type": "application/json"})

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -11,12 +12,13 @@ from wake_gateway.brake.exchanges import Cuts, combined
 from wake_gateway.brake.orders import Order
 from wake_gateway.brake.processes import Process, Processes
 from wake_gateway.brake.replica import Replica
-from wake_gateway.brake.reports import CutReport, Outcome, ProcessReport, ReplicaReport
+from wake_gateway.brake.reports import CutReport, Outcome, ProcessReport, ReplicaReport, ReplicaStanding
 from wake_gateway.brake.store import Lease
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.002, 0.05
 LEASES_TO_WAIT = 2
 """A replica may renew just before it is cut off."""
+STANDINGS_SECONDS = 2
 
 _CUTS = msgspec.json.Decoder(dict[str, Cuts])
 
@@ -43,6 +45,17 @@ async def confirm_replicas(replica: Replica, version: int, halt_id: str, outcome
     outcome.cut, outcome.cuts = total.count, [CutReport(*group) for group in total.between]
     if total.failed:
         outcome.unconfirmed.append(f"{total.failed} exchanges could not be cut: see the gateway's output")
+
+
+async def standings(replica: Replica) -> list[ReplicaStanding]:
+    """None, unless a shared store answers at once: an operator asks this in order to learn that it doesn't."""
+    with suppress(StateError, TimeoutError):
+        if replica.store.shared and not replica.error:
+            async with asyncio.timeout(STANDINGS_SECONDS):
+                leases = await replica.store.aside(replica.store.leases, replica.head.epoch)
+            found = (ReplicaStanding(each.name, each.remaining >= 0, key == replica.id) for key, each in leases.items())
+            return sorted(found, key=lambda each: each.name)
+    return []
 
 
 async def _settled_leases(replica: Replica, version: int) -> dict[str, Lease]:

@@ -71,7 +71,8 @@ class _Server(Database[_Connection]):
             self._parameters = _DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error:
             # The library's own message would quote the password.
-            raise WakeError("state.url is not a PostgreSQL URL: write postgresql://USER:PASSWORD@HOST/NAME") from None
+            form = "postgresql://USER:PASSWORD@HOST/NAME, with any % in the password as %25"
+            raise WakeError(f"state.url is not a PostgreSQL URL: write {form}") from None
         self.place = f"PostgreSQL ({self._parameters.get('host', '')}/{self._parameters.get('dbname', '')})"
         self._open: weakref.WeakSet[_Connection] = weakref.WeakSet()
         self._opening = threading.Lock()
@@ -150,21 +151,22 @@ class PostgresStore(Store):
     def tidy(self) -> None:
         self._server.write(f"DELETE FROM wake_replicas WHERE until < {_NOW} - ?", LAPSED_REPLICA_SECONDS)
 
-    def listen(self, heard: Callable[[str], object]) -> None:
+    def listen(self, heard: Callable[[str, str], object]) -> None:
         threading.Thread(target=self._listen, args=(heard,), name="wake-listen", daemon=True).start()
 
-    def _listen(self, heard: Callable[[str], object]) -> None:
+    def _listen(self, heard: Callable[[str, str], object]) -> None:
         while not self._closed.is_set():
             # Polling finds whatever is announced while this is away. RuntimeError: the loop has closed.
             with suppress(psycopg.Error, RuntimeError), closing(self._server.connect()) as connection:
                 connection.execute("LISTEN wake_state")
                 while not self._closed.is_set():
                     for notice in connection.raw.notifies(timeout=RELISTEN_SECONDS):
-                        heard(notice.payload)
+                        news, _, detail = notice.payload.partition(" ")
+                        heard(news, detail)
             self._closed.wait(RELISTEN_SECONDS)
 
-    def announce(self, news: News) -> None:
-        self._server.write(_NOTIFY, news.value)
+    def announce(self, news: News, detail: str = "") -> None:
+        self._server.write(_NOTIFY, f"{news} {detail}")
 
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:
         self._server.write(

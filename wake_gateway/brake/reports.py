@@ -15,6 +15,13 @@ class ReplicaReport(msgspec.Struct, frozen=True):
     cut: int = 0
 
 
+class ReplicaStanding(msgspec.Struct, frozen=True):
+    name: str
+    has_lease: bool
+    answered: bool
+    """Whether it is the one that was asked."""
+
+
 class ProcessReport(msgspec.Struct, frozen=True):
     process: str
     agents: tuple[str, ...]

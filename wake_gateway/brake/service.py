@@ -24,6 +24,7 @@ from wake_gateway.brake.replica import Replica, refusal
 from wake_gateway.brake.roster import Roster
 from wake_gateway.brake.state import awaits_move, open_store
 from wake_gateway.brake.store import Head, News
+from wake_gateway.brake.strays import Strays
 from wake_gateway.brake.tally import Tally
 from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
 from wake_gateway.config.file import Config
@@ -45,13 +46,14 @@ class Brake:
         config.flow.check_routes(config.routes)
         self.config = config
         self.store = open_store(config)
-        self._hurried = asyncio.Event()
+        self._hurried, self._introduced = asyncio.Event(), asyncio.Event()
         flow = FlowRules(config.flow.rules)
         self.replica = Replica(self.store, config, flow, prepare=self._prepare)
         self.origins = Origins(self.store, flow, config.flow.window.seconds)
         self.roster = Roster(self.store, config, self._hurried.set)
         self.processes = Processes(self.store, self._hurried.set)
         self.links = Links(self.store)
+        self.strays = Strays(self.store)
         self.journal = Journal(self.replica, record)
         self._tally = Tally(self.store)
         self._record = record
@@ -68,16 +70,14 @@ class Brake:
             await self.journal.recover()
             if self.replica.error is None:
                 await self._tidy()
-        loop, introduced = asyncio.get_running_loop(), asyncio.Event()
-        self.store.listen(
-            lambda news: loop.call_soon_threadsafe((introduced if news == News.NEWCOMERS else self.replica.nudged).set)
-        )
+        loop = asyncio.get_running_loop()
+        self.store.listen(lambda news, detail: loop.call_soon_threadsafe(self._hear, news, detail))
         self._tasks = [
             asyncio.create_task(work)
             for work in (
                 self.replica.follow(),
                 self._repeat(HURRIED_SECONDS, self.roster.save_newcomers, self.processes.save, after=self._hurried),
-                self._repeat(HURRIED_SECONDS, self.roster.meet_newcomers, after=introduced),
+                self._repeat(HURRIED_SECONDS, self.roster.meet_newcomers, after=self._introduced),
                 self._repeat(self.replica.pause, self.roster.meet_newcomers),
                 self._repeat(SAVE_SECONDS, self.links.save, after=self.links.has_unsaved),
                 self._repeat(TIDY_SECONDS, self.journal.save_halts),
@@ -251,6 +251,12 @@ class Brake:
         if monotonic() >= self._quiet_until.get(what, 0):
             self._quiet_until[what] = monotonic() + QUIET_SECONDS
             logger.warning("%s: %s", what, error)
+
+    def _hear(self, news: str, detail: str) -> None:
+        if news == News.STRAY:
+            self.strays.heard(detail)
+        else:
+            (self._introduced if news == News.NEWCOMERS else self.replica.nudged).set()
 
     def _prepare(self, afresh: bool) -> Callable[[Head], None]:
         agents = self.roster.stored(Space.AGENTS) if afresh else []

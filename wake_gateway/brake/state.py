@@ -1,7 +1,10 @@
 """Makes, finds and moves the brake's state."""
 
+import re
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from wake_collector.errors import WakeError
 from wake_collector.log.durable import replace_durably
@@ -12,6 +15,7 @@ from wake_gateway.config.brake import POSTGRESQL_SCHEMES
 from wake_gateway.config.file import Config
 from wake_gateway.config.toml import expand_variables
 
+_LOGIN = re.compile(r"^\w+://[^/@]*@")
 _SQLITE, _POSTGRESQL = b"sqlite\n", b"postgresql\n"
 
 
@@ -19,14 +23,24 @@ def open_store(config: Config) -> Store:
     """Touches neither disk nor network yet."""
     if config.state.url is None:
         return SqliteStore(config.home / "state")
-    url = expand_variables(config.state.url, str(config.path), "state.url")
-    if not url.startswith(POSTGRESQL_SCHEMES):
-        raise WakeError(f'{config.path}: the variable that state.url begins with must start with "postgresql://"')
     try:
         from wake_gateway.brake.postgres import PostgresStore
     except ImportError:
         raise WakeError("state.url needs psycopg: install Wake again with its extra, as in '.[postgres]'") from None
-    return PostgresStore(url)
+    return PostgresStore(_expanded(config.state.url, config.path))
+
+
+def _expanded(written: str, path: Path) -> str:
+    """A variable in the user's name or password may hold any character."""
+    login = found[0] if (found := _LOGIN.match(written)) else ""
+    url = expand_variables(login, str(path), "state.url", partial(quote, safe=""))
+    url += expand_variables(written.removeprefix(login), str(path), "state.url")
+    if not url.startswith(POSTGRESQL_SCHEMES):
+        raise WakeError(f'{path}: the variable that state.url begins with must start with "postgresql://"')
+    # libpq would take the rest of the password for a host, look it up, and quote it in errors.
+    if "@" in _LOGIN.sub("", url, 1).partition("?")[0]:
+        raise WakeError(f"{path}: the password in state.url has @ or /. Write them as %40 and %2F")
+    return str(url)
 
 
 def create(config: Config) -> None:
@@ -77,6 +91,8 @@ def move(config: Config) -> tuple[int, str | None]:
     if config.state.url is None:
         raise WakeError(f"there is nowhere to move the state to: set [state] url in {config.path} first")
     with closing(SqliteStore(config.home / "state")) as old, closing(open_store(config)) as new:
+        if _made_in(config) == _POSTGRESQL and not (config.home / "state").exists():
+            raise WakeError(f"there is nothing to move: {config.home} has its state in PostgreSQL already")
         old.claim()
         old.check()
         head, orders = old.since(Head())
@@ -90,11 +106,15 @@ def move(config: Config) -> tuple[int, str | None]:
 
 def awaits_move(config: Config) -> bool:
     """Whether wake.toml names PostgreSQL, though the state that this .wake/ made is in SQLite."""
-    return config.state.url is not None and _marker(config).exists() and _marker(config).read_bytes() == _SQLITE
+    return config.state.url is not None and _made_in(config) == _SQLITE
 
 
 def note_made(config: Config) -> None:
     replace_durably(_marker(config), _SQLITE if config.state.url is None else _POSTGRESQL, 0o600)
+
+
+def _made_in(config: Config) -> bytes | None:
+    return _marker(config).read_bytes() if _marker(config).exists() else None
 
 
 def _marker(config: Config) -> Path:

@@ -43,10 +43,11 @@ _UNLOGGED = "INSERT INTO wake_unlogged VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 
 
 class News(StrEnum):
-    """What one replica tells the others to read."""
+    """What one replica tells the others."""
 
     ORDERS = "orders"
     NEWCOMERS = "newcomers"
+    STRAY = "stray"
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -120,10 +121,10 @@ class Store(ABC):
     def claim(self) -> None:  # noqa: B027
         """Takes a state that only one process may use."""
 
-    def listen(self, heard: Callable[[str], object]) -> None:  # noqa: B027
-        """Has `heard` called, on any thread, with the news that any replica announces."""
+    def listen(self, heard: Callable[[str, str], object]) -> None:  # noqa: B027
+        """Has `heard` called, on any thread, with the news and detail that any replica announces."""
 
-    def announce(self, news: News) -> None:  # noqa: B027
+    def announce(self, news: News, detail: str = "") -> None:  # noqa: B027
         """Wakes the other replicas."""
 
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:  # noqa: B027

@@ -90,8 +90,8 @@ def halt(
         outcome = Control.find(config_path).ask(Outcome, "halt", **scope, reason=reason, force=force, wait=wait.seconds)
     except GatewayDown as error:
         raise GatewayDown(
-            f"NOTHING WAS HALTED: {error}.\nNo call passes a stopped gateway. Run this again once it is back, "
-            "or against any other replica."
+            f"NOTHING WAS HALTED: {error}.\nIf there are other replicas, they still pass these calls: run this on one "
+            "of their machines now. If not, no call passes a stopped gateway: run this again once it is back."
         ) from None
     cut = f"Cut {outcome.cut} exchange{'s' * (outcome.cut != 1)} under way."
     report(outcome, as_json, f"Halted {outcome.scope}. {cut} To undo: wake lift {outcome.id}")

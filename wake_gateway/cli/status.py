@@ -29,6 +29,10 @@ def status(config_path: str | None, as_json: bool) -> None:
             halts = "unknown" if gateway.halts is None else f"{gateway.halts:,}"
             say(f"{'routes':<10} {', '.join(gateway.routes) or 'none'}")
             say(f"{'brake':<10} halts in force: {halts}; calls under way: {gateway.open_exchanges:,}")
+            say(f"{'state':<10} {gateway.state}")
+            for each in gateway.replicas:
+                remarks = ", this one" * each.answered + ": lost its lease" * (not each.has_lease)
+                say(f"{'replica':<10} {each.name}{remarks}")
             say(f"{'spool':<10} events waiting: {spool.waiting:,}; lost: {spool.lost:,}")
     if not is_healthy:
         raise SystemExit(1)

@@ -7,7 +7,7 @@ import tomllib
 import types
 import typing
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,8 @@ def read_table(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}{_lookalike(text, str(error))}") from None
 
 
-def expand_variables(value: Any, source: str, key: str = "") -> Any:
-    """`value` with each `${VARIABLE}` in its strings replaced from the environment."""
+def expand_variables(value: Any, source: str, key: str = "", escape: Callable[[str], str] = str) -> Any:
+    """`value` with each `${VARIABLE}` in its strings replaced from the environment. `escape` is for one string."""
     if isinstance(value, dict):
         return {name: expand_variables(item, source, _join(key, name)) for name, item in value.items()}
     if isinstance(value, list):
@@ -58,7 +58,7 @@ def expand_variables(value: Any, source: str, key: str = "") -> Any:
         if name not in os.environ:
             hint = _suggestion(name, list(os.environ)) or "Export it before running wake."
             raise ConfigError(f"{source}: {key} uses ${{{name}}}, which is not set. {hint}")
-    return _VARIABLE.sub(lambda match: os.environ[match[1]], value)
+    return _VARIABLE.sub(lambda match: escape(os.environ[match[1]]), value)
 
 
 def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path = Path()) -> T:

@@ -25,11 +25,6 @@ class Conversation:
         """Whether nothing is lost by closing it, since its client will open it again."""
         return False
 
-    @property
-    def is_answer(self) -> bool:
-        """Whether it only answers or cancels something that is under way, which a draining gateway still lets by."""
-        return False
-
     async def read(self, body: bytes) -> list[Call]:
         """The calls that the brake must judge."""
         return [self.visit.call()]

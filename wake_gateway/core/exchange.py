@@ -28,6 +28,7 @@ logger = logging.getLogger("wake")
 _NEVER_RETURNED = HOP_HEADERS | {b"wake-halt", b"wake-halts", b"alt-svc"}
 _NEVER_RETURNED_AS_IT_COMES = _NEVER_RETURNED - {b"content-length"}
 STOPPING = Problem(503, "Wake ended this call, because the gateway is shutting down.")
+_UNSENT = Problem(503, "Wake didn't pass this call on, because the gateway is shutting down. Make it again.")
 _FAULT = Problem(500, "Wake refused this call, because of a fault in the gateway. Its operator's log has the cause.")
 _UNNOTED = Problem(503, "Wake stopped this call, because the brake's state can't be written.")
 
@@ -107,8 +108,8 @@ class Exchange:
         visit = conversation.visit
         calls = await conversation.read(body)
         require_welcome(visit)
-        if gateway.is_draining and not conversation.is_answer:
-            self.fail(STOPPING)
+        if gateway.is_closed:
+            self.fail(_UNSENT)
             return None
         calls += conversation.host_calls()
         verdict = await gateway.brake.admit(calls)

@@ -1,6 +1,7 @@
 """What all exchanges share."""
 
 from contextlib import suppress
+from functools import partial
 
 from wake_gateway.brake.service import Brake
 from wake_gateway.capture.events import Sink
@@ -9,6 +10,7 @@ from wake_gateway.core import metrics
 from wake_gateway.core.discovery import Discovery
 from wake_gateway.core.door import Door
 from wake_gateway.core.exchange import STOPPING, Exchange
+from wake_gateway.core.mcp_endpoints import answer_stray
 from wake_gateway.core.mcp_sessions import Sessions
 from wake_gateway.core.pace import Pace
 from wake_gateway.core.ports import Network
@@ -25,8 +27,9 @@ class Gateway:
         self.pace = Pace()
         self.door = Door(self)
         self.sessions = Sessions()
+        brake.strays.heard = partial(answer_stray, self.sessions.endpoints)
         self.exchanges: set[Exchange] = set()
-        self.is_draining = False
+        self.is_draining = self.is_closed = False
         self.apply(config, Routes(config.routes))
         metrics.OPEN.set_function(self.exchanges.__len__)
 
@@ -63,6 +66,7 @@ class Gateway:
         return ours
 
     def close(self) -> None:
+        self.is_closed = True
         for exchange in list(self.exchanges):
             exchange.fail(STOPPING)
         self.sessions.give_up(float("inf"))

@@ -37,17 +37,13 @@ class McpConversation(Conversation):
         is_stream = self.visit.head.method == "GET" or any(call.method == mcp.LISTEN for call in self._calls)
         return is_stream and not any(call.is_open and call.tool for call in self._calls)
 
-    @property
-    def is_answer(self) -> bool:
-        return bool(self._sent) and all(sent.method in (None, "notifications/cancelled") for sent in self._sent)
-
     async def read(self, body: bytes) -> list[Call]:
         visit = self.visit
         if body or visit.head.method == "POST":
             requests.require_utf8_label(visit.head)
             self._sent, self._is_batch = mcp.read_messages(body)
         if visit.rest.startswith(ENDPOINT):
-            endpoint = join_endpoint(visit, self._sessions.endpoints)
+            endpoint = join_endpoint(visit, self._sessions.endpoints, self._sent)
             self._stream, self._session = endpoint.stream, endpoint.token
         for sent in self._sent:
             try:

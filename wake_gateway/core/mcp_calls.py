@@ -26,7 +26,7 @@ ROUND_SECONDS = 24 * 3600
 UNTIED = Problem(
     502,
     "Wake withheld this result, because it can't tell which call it answers: the call is too old, or went through "
-    "another gateway. Make the call again.",
+    "another gateway. The tool has probably run, so check before you call it again.",
 )
 
 # A notification has no id, so these would contradict it.

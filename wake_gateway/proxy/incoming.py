@@ -28,6 +28,8 @@ HEAD_SECONDS = 30
 BODY_SECONDS = 60
 """The longest pause within a body."""
 KEEP_ALIVE_SECONDS = 15 * 60
+DRAINING_KEEP_ALIVE_SECONDS = 1
+"""Closing a connection that is in steady use would race with its next request, so that one's reply closes it."""
 LINGER_SECONDS = 10
 """How long a caller that is still sending has to read its last reply."""
 QUIET_SECONDS = 24 * 3600

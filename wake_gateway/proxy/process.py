@@ -4,7 +4,9 @@ import asyncio
 import ctypes
 import platform
 import resource
+from asyncio import sslproto
 from contextlib import suppress
+from typing import Any
 
 TRIM_SECONDS = 5
 
@@ -17,6 +19,19 @@ def allow_open_files(wanted: int) -> None:
     if 0 < soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def share_tls_buffers() -> None:
+    """asyncio gives each TLS connection 256 KiB to receive into, and empties it before it turns to another."""
+    loop, buffer = asyncio.get_running_loop(), bytearray(sslproto.SSLProtocol.max_size)
+
+    class Sharing(sslproto.SSLProtocol):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            if self._loop is loop:
+                self._ssl_buffer, self._ssl_buffer_view = buffer, memoryview(buffer)
+
+    sslproto.SSLProtocol = Sharing  # type: ignore[misc]
 
 
 def keep_freed_memory() -> None:

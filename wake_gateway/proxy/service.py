@@ -12,6 +12,7 @@ from typing import Any
 
 from wake_collector.errors import WakeError
 from wake_gateway import ports
+from wake_gateway.brake.confirmation import standings
 from wake_gateway.brake.control import control_app
 from wake_gateway.brake.rules_port import rules_app
 from wake_gateway.brake.service import Brake
@@ -32,6 +33,7 @@ from wake_gateway.proxy.pool import Pool
 from wake_gateway.proxy.stock.hooks import Hooks
 
 TICK_SECONDS = 2
+DRAIN_TICK_SECONDS = 0.05
 CANCEL_SECONDS = 2
 
 logger = logging.getLogger("wake")
@@ -63,6 +65,7 @@ class Service:
         settings, cleanup = self._config.gateway, self._cleanup
         process.allow_open_files(2 * MAX_CONNECTIONS + 1024)
         process.keep_freed_memory()
+        process.share_tls_buffers()
         for part in (self._identity, self._exporter, self._brake):
             await part.start()
             cleanup.push_async_callback(part.stop)
@@ -77,9 +80,10 @@ class Service:
             cleanup.callback(asyncio.create_task(chore).cancel)
         # What start-up made lives for good, and each full collection would walk it all while callers wait.
         gc.freeze()
+        behind = f", listening on {settings.listen}" if settings.public_url else ""
+        logger.info("Gateway ready at %s%s", settings.url, behind)
         for problem in self._problems():
             logger.warning("Wake: %s", problem)
-        logger.info("Gateway ready at %s", settings.url)
 
     async def stop(self) -> None:
         await self._cleanup.aclose()
@@ -118,6 +122,8 @@ class Service:
             open_exchanges=len(self._gateway.exchanges),
             problems=self._problems() + (["it is shutting down"] if self._gateway.is_draining else []),
             spool=self._exporter.status(),
+            state=self._brake.store.place,
+            replicas=await standings(self._brake.replica),
         )
 
     async def _reload(self, operator: str) -> Any:
@@ -157,8 +163,8 @@ class Service:
         deadline = time.monotonic() + self._config.gateway.drain.seconds
         if busy := sum(not exchange.only_listens for exchange in gateway.exchanges):
             logger.info("Waiting up to %s for %d calls to finish.", self._config.gateway.drain, busy)
-        while time.monotonic() < deadline and not all(exchange.only_listens for exchange in gateway.exchanges):
-            await asyncio.sleep(0.02)
+        while (now := time.monotonic()) < deadline and self._listener.wind_down(now) + self.hooks.wind_down(now):
+            await asyncio.sleep(DRAIN_TICK_SECONDS)
         gateway.close()
         if self._network.sending:
             await asyncio.wait(self._network.sending, timeout=CANCEL_SECONDS)

@@ -109,9 +109,11 @@ class Bench(ExitStack):
         self.url = f"http://127.0.0.1:{port}"
         return self
 
-    def wake(self, gateway="", adapter="direct", listener="listen", halts=1, rules=1, charters=1):
+    def wake(
+        self, gateway="", adapter="direct", listener="listen", halts=1, rules=1, charters=1, agents="[agents.support]"
+    ):
         """A JWT with a chain, a halt on someone else, a flow rule, a charter, redaction, spool, signing and export."""
-        toml = f"[gateway]\n{gateway}\n[agents.support]\n"
+        toml = f"[gateway]\n{gateway}\n{agents}\n"
         toml += "".join(route(f"mcp{size}", "mcp", f"{self.url}/mcp/{size}") for size in SIZES)
         toml += route("a2a", "a2a", f"{self.url}/a2a/1024") + route("model", "model", f"{self.url}/model/1024")
         toml += route("events", "model", f"{self.url}/events/{EVENTS}") + route(

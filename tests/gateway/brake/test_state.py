@@ -1,12 +1,17 @@
 import asyncio
+import os
 import shutil
 import sqlite3
 import stat
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from psycopg.conninfo import conninfo_to_dict
 
 from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, lose_state, settled, tool
 from tests.support.postgres import run_sql
@@ -299,7 +304,22 @@ async def test_a_move_never_writes_over_a_state(tmp_path, postgres):
             command(configure(tmp_path, url=url))
 
 
-def test_a_bad_url_is_refused_without_its_password(tmp_path):
-    with pytest.raises(WakeError, match="not a PostgreSQL URL") as refused:
-        state.create(configure(tmp_path, url="postgresql://wake:hunter2%zz@127.0.0.1:1/wake"))
+def test_a_second_move_says_that_there_is_nothing_to_move(tmp_path, postgres):
+    state.create(configure(tmp_path))
+    state.move(config := configure(tmp_path, url=postgres.database()))
+    with pytest.raises(WakeError, match="in PostgreSQL already"):
+        state.move(config)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("@/%:?#$"), min_size=1))
+def test_a_password_in_a_variable_may_hold_any_character(password):
+    with mock.patch.dict(os.environ, PASSWORD=password, PLACE="db.invalid:5/brake"):
+        parts = conninfo_to_dict(state._expanded("postgresql://wake:${PASSWORD}@${PLACE}", Path()))
+    assert parts == {"user": "wake", "password": password, "host": "db.invalid", "port": "5", "dbname": "brake"}
+
+
+@pytest.mark.parametrize(("password", "advice"), [("hunter2%zz", "%25"), ("a@hunter2", "%40"), ("a/hunter2", "%2F")])
+def test_a_bad_url_is_refused_without_its_password(tmp_path, password, advice):
+    with pytest.raises(WakeError, match=advice) as refused:
+        state.open_store(configure(tmp_path, url=f"postgresql://wake:{password}@127.0.0.1:1/wake"))
     assert "hunter2" not in str(refused.value)

@@ -15,6 +15,7 @@ from wake_gateway.protocols.http import Problem, plain_error
 from wake_gateway.proxy import framing, sockets
 from wake_gateway.proxy.direct.relay import Relay
 from wake_gateway.proxy.incoming import (
+    DRAINING_KEEP_ALIVE_SECONDS,
     HEAD_SECONDS,
     KEEP_ALIVE_SECONDS,
     LINGER_SECONDS,
@@ -51,6 +52,10 @@ class Listener:
     def check_pace(self, now: float) -> None:
         for client in list(self.clients):
             client.check_pace(now)
+
+    def wind_down(self, now: float) -> int:
+        """Closes idle connections, and counts those that a draining gateway must still wait for."""
+        return sum(client.wind_down(now) for client in list(self.clients))
 
     def stop_accepting(self) -> None:
         if self._server is not None:
@@ -107,7 +112,7 @@ class Client(asyncio.Protocol):
             return
         self._relay = None
         queue = self.reader.queue
-        if not queue.popleft().keeps_alive or self.listener.gateway.is_draining:
+        if not queue.popleft().keeps_alive:
             self._close_gently()
         elif queue:
             self.listener.loop.call_soon(self._advance)
@@ -134,6 +139,13 @@ class Client(asyncio.Protocol):
             self.transport.abort()
         elif relay is not None and now - relay.moved > QUIET_SECONDS:
             relay.exchange.fail(TOO_QUIET)
+
+    def wind_down(self, now: float) -> bool:
+        if self._relay is not None:
+            return not self._relay.exchange.only_listens
+        if self._closing_since is None and now - self.reader.heard > DRAINING_KEEP_ALIVE_SECONDS:
+            self._close_gently()
+        return self._closing_since is None
 
     def _advance(self) -> None:
         queue = self.reader.queue

@@ -89,7 +89,7 @@ class Relay:
             return
         self._is_streaming = True
         self._is_chunked = not (self._incoming.is_http_1_0 or framing.has_length(passed))
-        own = ([framing.CHUNKED] if self._is_chunked else []) + ([] if self._incoming.keeps_alive else [framing.CLOSE])
+        own = ([framing.CHUNKED] if self._is_chunked else []) + ([framing.CLOSE] if self._closes() else [])
         self._out.append(framing.reply_head(status, passed + own))
 
     def reply_went_on(self, chunk: bytes) -> None:
@@ -116,7 +116,7 @@ class Relay:
         if self._is_streaming:
             self._out.append(self._last_bytes(reply.body))
         else:
-            self._out += framing.whole_reply(reply, self.exchange.head.method, closes=not self._incoming.keeps_alive)
+            self._out += framing.whole_reply(reply, self.exchange.head.method, closes=self._closes())
         self._is_ended = True
 
     def reply_broke(self, reason: str) -> None:
@@ -166,13 +166,13 @@ class Relay:
 
     def end(self, ending: Ending) -> None:
         self._let_go()
-        incoming, transport = self._incoming, self._transport
+        transport = self._transport
         is_mute = self._has_written and not self.is_written and ending.frame is None
         if is_mute or (self._has_written and sockets.has_unsent(transport)):
             self._client.drop()
             return
         if not self._has_written:
-            closes = not incoming.keeps_alive
+            closes = self._closes()
             transport.write(b"".join(framing.whole_reply(ending.reply, self.exchange.head.method, closes=closes)))
         elif not self.is_written:
             transport.write(self._last_bytes(ending.frame or b""))
@@ -183,6 +183,11 @@ class Relay:
         """The caller has gone."""
         self._let_go()
         self.exchange.close()
+
+    def _closes(self) -> bool:
+        """Decided as the reply's head is written, so that the caller is never surprised."""
+        self._incoming.keeps_alive &= not self._client.listener.gateway.is_draining
+        return not self._incoming.keeps_alive
 
     def _last_bytes(self, data: bytes) -> bytes:
         return framing.chunk(data) + framing.LAST_CHUNK if self._is_chunked else data

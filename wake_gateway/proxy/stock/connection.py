@@ -11,11 +11,19 @@ from mitmproxy.connection import ConnectionState
 from mitmproxy.proxy.server import ConnectionHandler
 
 from wake_gateway.core.exchange import Exchange
+from wake_gateway.core.gateway import Gateway
 from wake_gateway.core.ports import Peer
 from wake_gateway.core.routes import Route, Site
 from wake_gateway.protocols.http import Ending, Fields, Problem, Reply, plain_error
 from wake_gateway.proxy import framing, sockets
-from wake_gateway.proxy.incoming import KEEP_ALIVE_SECONDS, LINGER_SECONDS, QUIET_SECONDS, TOO_QUIET, Incoming
+from wake_gateway.proxy.incoming import (
+    DRAINING_KEEP_ALIVE_SECONDS,
+    KEEP_ALIVE_SECONDS,
+    LINGER_SECONDS,
+    QUIET_SECONDS,
+    TOO_QUIET,
+    Incoming,
+)
 from wake_gateway.proxy.stock.layer import UNJUDGED, FencedLayer, Write
 
 
@@ -28,7 +36,7 @@ class Stage(Enum):
 
 
 class Connection:
-    def __init__(self, handler: ConnectionHandler, peer: Peer, *, is_proxy: bool) -> None:
+    def __init__(self, gateway: Gateway, handler: ConnectionHandler, peer: Peer, *, is_proxy: bool) -> None:
         self.handler = handler
         self.peer = peer
         self.is_proxy = is_proxy
@@ -49,6 +57,7 @@ class Connection:
         self.is_chunked = False
         self.is_ended = False
         self.is_sending = False
+        self._gateway = gateway
         self._has_written = False
         self._moved = time.monotonic()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -66,7 +75,8 @@ class Connection:
     @property
     def closing_fields(self) -> Fields:
         """mitmproxy closes the connection after a reply that says so."""
-        return [] if self.incoming is not None and self.incoming.keeps_alive else [framing.CLOSE]
+        stays = self.incoming is not None and self.incoming.keeps_alive and not self._gateway.is_draining
+        return [] if stays else [framing.CLOSE]
 
     def response_for(self, reply: Reply) -> http.Response:
         now, method = time.time(), self.exchange.head.method if self.exchange else "GET"
@@ -169,6 +179,13 @@ class Connection:
             self.fail(TOO_QUIET)
         elif not is_busy and now - self._moved > (LINGER_SECONDS if self.is_ended else KEEP_ALIVE_SECONDS):
             self.drop()
+
+    def wind_down(self, now: float) -> bool:
+        if self.exchange is not None and not self.exchange.is_over:
+            return not self.exchange.only_listens
+        if not self.is_ended and now - self._moved > DRAINING_KEEP_ALIVE_SECONDS:
+            self.close_when_sent()
+        return not self.is_ended
 
     def _reply_sent(self, exchange: Exchange | None) -> None:
         was_waiting, self.is_sending = self.is_sending, False

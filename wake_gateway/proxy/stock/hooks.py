@@ -46,6 +46,9 @@ class Hooks:
         for connection in list(self._connections.values()):
             connection.check_pace(now)
 
+    def wind_down(self, now: float) -> int:
+        return sum(connection.wind_down(now) for connection in list(self._connections.values()))
+
     async def client_connected(self, client: mitm_connection.Client) -> None:
         """TLS is the standard library's, as on every other port, and mitmproxy sees what is inside it."""
         earlier, client.error = client.error, "refused by Wake"
@@ -60,7 +63,7 @@ class Hooks:
             except OSError:
                 return
         peer = Peer(tls is not None, peer_chain(writer.get_extra_info("ssl_object")))
-        self._connections[client.id] = Connection(handler, peer, is_proxy=is_proxy)
+        self._connections[client.id] = Connection(self._gateway, handler, peer, is_proxy=is_proxy)
         client.error = None
 
     def client_disconnected(self, client: mitm_connection.Client) -> None:

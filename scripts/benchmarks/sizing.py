@@ -1,0 +1,91 @@
+"""One replica on PostgreSQL that holds as many TLS connections as it will, each from an agent of its own."""
+
+import asyncio
+import ssl
+import statistics
+import time
+
+import httptools
+
+from scripts.benchmarks.row import Row
+from scripts.benchmarks.traffic import load, texts
+from scripts.benchmarks.traffic.proxies import Bench
+from tests.support.postgres import Postgres
+from wake_gateway.identity.authority import issue_token
+from wake_gateway.proxy.incoming import MAX_CONNECTIONS
+from wake_gateway.proxy.process import allow_open_files
+
+CALLS_PER_SECOND = 333
+HALTS = 20
+
+
+class Agent(asyncio.Protocol):
+    def __init__(self):
+        self.reply, self.body = asyncio.get_running_loop().create_future(), b""
+        self._parser = httptools.HttpResponseParser(self)
+
+    def connection_made(self, transport):
+        self._transport = transport
+
+    def call(self, request):
+        self.reply, self.body = asyncio.get_running_loop().create_future(), b""
+        self._transport.write(request)
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_body(self, body):
+        self.body += body[:300]
+
+    def on_message_complete(self):
+        self.reply.set_result(self.body)
+
+
+def rows(quick):
+    allow_open_files(MAX_CONNECTIONS + 1024)
+    with Postgres() as postgres, Bench() as bench:
+        wake = bench.wake(f'tls = true\n[state]\nurl = "{postgres.database()}"', agents="")
+        yield from asyncio.run(measure(wake, 1000 if quick else MAX_CONNECTIONS))
+
+
+async def measure(wake, count):
+    config, body = wake.stack.config, texts.tool_call(1024)
+    requests = [load.request("/mcp/mcp1024", body, issue_token(config, f"agent-{n}").text) for n in range(count)]
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+
+    async def connect():
+        return (await asyncio.get_running_loop().create_connection(Agent, "127.0.0.1", wake.port, ssl=tls))[1]
+
+    empty, agents = wake.process.memory_info().rss, []
+    for request in requests:
+        agents.append(await connect())
+        agents[-1].call(request)
+        assert b"REAL" in await agents[-1].reply
+    if count == MAX_CONNECTIONS:
+        assert b"already holds" in await (await connect()).reply
+
+    await asyncio.to_thread(wake.stack.flush)
+    before, start, waits = wake.cpu_seconds(), time.monotonic(), []
+    for number, (agent, request) in enumerate(zip(agents, requests, strict=True)):
+        await asyncio.sleep(start + number / CALLS_PER_SECOND - time.monotonic())
+        agent.call(request)
+        if number % (count // HALTS) == 0:
+            waits.append(asyncio.create_task(asyncio.to_thread(timed_halt, wake, f"idle-{number}")))
+    assert all([b"REAL" in await agent.reply for agent in agents])
+    await asyncio.to_thread(wake.stack.flush)
+    cpu, memory = wake.cpu_seconds() - before, wake.process.memory_info().rss
+    took = await asyncio.gather(*waits)
+    return [
+        Row(f"{count:,} agents, {CALLS_PER_SECOND} calls a second: CPU per call", cpu / count * 1e6, "µs"),
+        Row("  memory with none", empty / 2**20, "MiB"),
+        Row("  memory for each agent, with its connection", (memory - empty) / count / 2**10, "KiB"),
+        Row(f"  median of {HALTS} halts", statistics.median(took), "ms", at_most=100),
+        Row("  the slowest", max(took), "ms"),
+    ]
+
+
+def timed_halt(wake, agent):
+    asked = time.perf_counter()
+    assert wake.stack.control("halt", agents=[agent], force=True)["confirmed"]
+    return (time.perf_counter() - asked) * 1e3
