@@ -25,21 +25,21 @@ def create_config(path: Path, routes: Mapping[str, Mapping[str, str]]) -> bool:
     return not path.exists() and create_once(path, text.encode(), 0o644)
 
 
-def create_home(config: Config) -> None:
+def create_home(config: Config, *, with_state: bool = True) -> None:
     """Makes only what was never there. Ctrl-C waits, since a half-made folder looks like one that lost its state."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
-        _create_parts(config)
+        _create_keys(config.home)
+        if with_state:
+            state.create(config)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _create_parts(config: Config) -> None:
-    home = config.home
+def _create_keys(home: Path) -> None:
     # Others may pass through to log/ and public/. Every other folder in it is private.
     home.mkdir(mode=0o755, exist_ok=True)
     create_once(home / ".gitignore", b"*\n", 0o644)
     authority.create(home)
     keys.create(home)
     proxy_authority.create(home)
-    state.create(config)

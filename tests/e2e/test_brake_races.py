@@ -249,6 +249,7 @@ def test_a_task_begun_without_the_database_is_linked_on_another_replica(tmp_path
     with Link(postgres, url) as link, gateways(tmp_path, upstream, [url, link.url]) as (near, far):
         far.path.write_text(far.path.read_text().replace(NO_PAY, ""))
         far.control("reload")
+        wait_for(lambda: "has other agents, routes or rules" in near.wake("status", status=None).stdout, "the odd one")
         headers, link.broken = near.headers("billing"), True
         with post(far, headers, a2a_message(), "/a2a/relay") as reply:
             assert json.load(reply)["result"] == {"task": task}

@@ -127,3 +127,19 @@ def test_sigterm_lets_a_call_finish_and_logs_it(stack, upstream):
         assert "hello" in slow.result().text
     assert stack.gateway.wait(PATIENCE) == 0
     assert [event["wake.call.ok"] for event in stack.logged() if event.kind == "tool_call"] == [True]
+
+
+def test_status_tells_of_a_stranger_to_the_collector_and_of_a_dead_standby(stack, tmp_path):
+    dead = f"http://127.0.0.1:{free_port()}"
+    with Stack(tmp_path / "new", f'[collector]\nurl = ["{dead}", "{stack.collector_url}"]', collector=False) as new:
+        said = new.wake("status", status=1).stdout
+    assert "the collector does not trust this gateway" in said
+    assert re.search(rf"collector +healthy +{stack.collector_url}\nstandby +nothing answers at {dead}", said)
+
+
+def test_a_collectors_machine_needs_no_password_for_the_database(tmp_path):
+    machine = Stack(tmp_path, '[state]\nurl = "postgresql://wake:${WAKE_TEST_UNSET}@127.0.0.1:1/wake"')
+    assert "WAKE_TEST_UNSET" in machine.wake("init", status=1).stderr
+    machine.wake("init", "--collector")
+    machine.start_collector()
+    assert machine.stop_collector() == 0

@@ -53,8 +53,12 @@ async def standings(replica: Replica) -> list[ReplicaStanding]:
         if replica.store.shared and not replica.error:
             async with asyncio.timeout(STANDINGS_SECONDS):
                 leases = await replica.store.aside(replica.store.leases, replica.head.epoch)
-            found = (ReplicaStanding(each.name, each.remaining >= 0, key == replica.id) for key, each in leases.items())
-            return sorted(found, key=lambda each: each.name)
+            return [
+                ReplicaStanding(
+                    each.name, each.remaining >= 0, is_own := key == replica.id, is_own or each.policy == replica.policy
+                )
+                for key, each in sorted(leases.items(), key=lambda each: each[1].name)
+            ]
     return []
 
 

@@ -23,7 +23,7 @@ from wake_gateway.brake.ledger import Space
 from wake_gateway.brake.orders import Halt, Order, Quarantine
 from wake_gateway.brake.reports import Outcome
 from wake_gateway.brake.service import Brake
-from wake_gateway.brake.state import awaits_move, note_made
+from wake_gateway.brake.state import lies_elsewhere, note_made
 from wake_gateway.brake.store import new_head
 from wake_gateway.brake.terms import draw_up
 
@@ -165,8 +165,8 @@ class Desk:
                 raise WakeError("the brake's state is sound, and a reset would drop every halt. To do so, add --force")
             if isinstance(error, StateUnavailable) and not force:
                 raise WakeError(f"{error}. The state may be whole: mend that first, or add --force to give it up")
-            if awaits_move(self._brake.config) and not force:
-                raise WakeError("the state is still in SQLite, with its halts: run `wake state move`, or add --force")
+            if (elsewhere := lies_elsewhere(self._brake.config)) and not force:
+                raise WakeError(f"the state is not lost. {elsewhere}. To give it up all the same, add --force")
             lost = [name for name in self._replica.board.orders if name not in self._replica.unsaved]
             notes = [f"{name} is gone: {self._replica.board.orders[name].scope}" for name in lost]
             self._replica.fail(error or StateUnavailable("the state is being reset"))

@@ -23,7 +23,8 @@ LAPSED_REPLICA_SECONDS = 300
 RELISTEN_SECONDS = 0.5
 
 _TABLES = TABLES | {
-    "wake_replicas": "id TEXT PRIMARY KEY, epoch TEXT, name TEXT, version BIGINT, until DOUBLE PRECISION, report BYTEA"
+    "wake_replicas": "id TEXT PRIMARY KEY, epoch TEXT, name TEXT, version BIGINT, until DOUBLE PRECISION, "
+    "report BYTEA, policy TEXT"
 }
 # Leases run on the database's clock alone, so replicas' clocks needn't agree.
 _NOW = "date_part('epoch', clock_timestamp())"
@@ -170,9 +171,10 @@ class PostgresStore(Store):
 
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:
         self._server.write(
-            f"INSERT INTO wake_replicas VALUES (?, ?, ?, ?, {_NOW} + ?, ?) ON CONFLICT (id) DO UPDATE SET "
-            "epoch = excluded.epoch, version = excluded.version, until = excluded.until, report = excluded.report",
-            *(replica, epoch, lease.name, lease.version, lease.remaining, lease.report),
+            f"INSERT INTO wake_replicas VALUES (?, ?, ?, ?, {_NOW} + ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+            "epoch = excluded.epoch, version = excluded.version, until = excluded.until, report = excluded.report, "
+            "policy = excluded.policy",
+            *(replica, epoch, lease.name, lease.version, lease.remaining, lease.report, lease.policy),
         )
 
     def acknowledge(self, replica: str, epoch: str, lease: Lease) -> None:
@@ -188,7 +190,8 @@ class PostgresStore(Store):
 
     def leases(self, epoch: str) -> dict[str, Lease]:
         sql = (
-            f"SELECT id, name, CASE WHEN epoch = ? THEN version ELSE -1 END, until - {_NOW}, report FROM wake_replicas"
+            f"SELECT id, name, CASE WHEN epoch = ? THEN version ELSE -1 END, until - {_NOW}, report, policy "
+            "FROM wake_replicas"
         )
         return {replica: Lease(*lease) for replica, *lease in self._server.read(sql, epoch)}
 

@@ -21,6 +21,7 @@ from wake_gateway.brake.flow import FlowRules
 from wake_gateway.brake.orders import Charter, Halt, Quarantine
 from wake_gateway.brake.store import Head, Lease, Store
 from wake_gateway.brake.verdict import Denial, UnderWay
+from wake_gateway.config.changes import policy_of
 from wake_gateway.config.file import Config
 
 POLL_SECONDS = 0.25
@@ -55,6 +56,7 @@ class Replica:
         self.id = secrets.token_hex(8)
         self.name = f"{socket.gethostname()}:{config.gateway.control_listen.port} (pid {os.getpid()})"
         self.lease = config.state.lease.seconds
+        self.policy = policy_of(config)
         self.head = Head()
         self.board = Board([], flow)
         self.exchanges = Exchanges()
@@ -210,7 +212,7 @@ class Replica:
 
     def _claim(self) -> Lease:
         report = msgspec.json.encode(self.exchanges.cuts) if self.store.shared else b""
-        return Lease(self.name, self.head.version, self.lease, report)
+        return Lease(self.name, self.head.version, self.lease, report, self.policy)
 
     def _lapse(self) -> StateError:
         error = StateUnavailable(f"this replica could not renew its lease ({self._last_failure})")

@@ -20,6 +20,8 @@ class ReplicaStanding(msgspec.Struct, frozen=True):
     has_lease: bool
     answered: bool
     """Whether it is the one that was asked."""
+    agrees: bool
+    """Whether its agents, routes and rules are those of the one that was asked."""
 
 
 class ProcessReport(msgspec.Struct, frozen=True):

@@ -14,7 +14,7 @@ from wake_gateway.brake import metrics
 from wake_gateway.brake.board import Plan
 from wake_gateway.brake.changes import Journal, brake_event
 from wake_gateway.brake.charters import Meter
-from wake_gateway.brake.database import StateError, StateMissing, StateUnavailable
+from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.flow import CUT_CHAIN, FlowRules
 from wake_gateway.brake.ledger import Space
 from wake_gateway.brake.links import SAVE_SECONDS, Links
@@ -22,11 +22,12 @@ from wake_gateway.brake.origins import Origins
 from wake_gateway.brake.processes import Processes
 from wake_gateway.brake.replica import Replica, refusal
 from wake_gateway.brake.roster import Roster
-from wake_gateway.brake.state import awaits_move, open_store
+from wake_gateway.brake.state import advice_on, open_store
 from wake_gateway.brake.store import Head, News
 from wake_gateway.brake.strays import Strays
 from wake_gateway.brake.tally import Tally
 from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
+from wake_gateway.config.changes import policy_of
 from wake_gateway.config.file import Config
 from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.identity.caller import Caller
@@ -117,14 +118,13 @@ class Brake:
         flow = FlowRules(config.flow.rules)
         self.origins.configure(flow, config.flow.window.seconds)
         self.roster.configure(config)
+        self.replica.policy = policy_of(config)
         self.replica.rebuild(flow)
 
     def problems(self) -> list[str]:
         found = [f"the halt {name} is not stored, so it holds on this gateway alone" for name in self.replica.unsaved]
         if error := self.replica.error:
-            advice = "" if isinstance(error, StateUnavailable) else ". Restore it, or run `wake state reset`"
-            if isinstance(error, StateMissing) and awaits_move(self.config):
-                advice = ". It is still in SQLite: run `wake state move`"
+            advice = "" if isinstance(error, StateUnavailable) else f". {advice_on(error, self.config)}"
             found.insert(0, f"every call is refused as {error.cause}: {error}{advice}")
         return found
 

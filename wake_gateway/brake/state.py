@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from wake_collector.errors import WakeError
 from wake_collector.log.durable import replace_durably
-from wake_gateway.brake.database import StateMissing
+from wake_gateway.brake.database import StateError, StateMissing
 from wake_gateway.brake.sqlite import SqliteStore
 from wake_gateway.brake.store import Head, Store, new_head
 from wake_gateway.config.brake import POSTGRESQL_SCHEMES
@@ -50,16 +50,14 @@ def create(config: Config) -> None:
         if not _marker(config).exists():
             store.create(new_head())
             note_made(config)
-        elif awaits_move(config):
+        elif _awaits_move(config):
             _leave_sqlite(config, store)
         else:
             try:
                 store.check()
             except StateMissing as error:
-                raise WakeError(
-                    f"{error}. `wake init` never remakes it, as that would lift every halt. "
-                    "Restore it, or start the gateway and run `wake state reset`"
-                ) from None
+                never = "`wake init` never remakes it, as that would lift every halt"
+                raise WakeError(f"{error}. {never}. {advice_on(error, config)}") from None
 
 
 def _leave_sqlite(config: Config, store: Store) -> None:
@@ -104,9 +102,26 @@ def move(config: Config) -> tuple[int, str | None]:
         return len(orders), old.set_aside()
 
 
-def awaits_move(config: Config) -> bool:
+def _awaits_move(config: Config) -> bool:
     """Whether wake.toml names PostgreSQL, though the state that this .wake/ made is in SQLite."""
     return config.state.url is not None and _made_in(config) == _SQLITE
+
+
+def lies_elsewhere(config: Config) -> str | None:
+    """Where the state is, with what to do, if wake.toml names the other kind of store than this .wake/ uses."""
+    if _awaits_move(config):
+        return "It is still in SQLite, with its halts: run `wake state move`"
+    if config.state.url is None and _made_in(config) == _POSTGRESQL:
+        return f"It is in PostgreSQL, with its halts: put [state] url back in {config.path.name}, and restart"
+    return None
+
+
+def advice_on(error: StateError, config: Config) -> str:
+    """For a state that is missing or damaged."""
+    if isinstance(error, StateMissing) and (elsewhere := lies_elsewhere(config)):
+        return elsewhere
+    check = "Check that state.url names the fleet's database. If so, restore" if config.state.url else "Restore"
+    return f"{check} it, or run `wake state reset` while the gateway runs"
 
 
 def note_made(config: Config) -> None:

@@ -80,6 +80,7 @@ class Lease(msgspec.Struct, frozen=True):
     version: int
     remaining: float
     report: bytes
+    policy: str
 
 
 class Conflict(WakeError):

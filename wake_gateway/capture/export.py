@@ -14,7 +14,7 @@ from wake_collector.errors import WakeError
 from wake_collector.record.canonical import Unloggable
 from wake_collector.record.signing import SvidSigner
 from wake_collector.record.svid import Svid
-from wake_gateway.capture.export_client import CollectorClient
+from wake_gateway.capture.export_client import CollectorClient, Distrusted
 from wake_gateway.capture.export_formats import Format, fit_integers, format_for
 from wake_gateway.capture.spool import Spool, decode_event
 from wake_gateway.capture.spool_part import Part
@@ -28,6 +28,7 @@ SLOWING = 1.2
 TIDY_SECONDS = 1.0
 MAX_BACKOFF_SECONDS = 2.0
 STOP_SECONDS = 10.0
+PROBE_SECONDS = 2.0
 MAX_BATCH_EVENTS = 1024
 MAX_BATCH_BYTES = 1536 << 10
 SLICE_EVENTS = 16
@@ -101,6 +102,17 @@ class Exporter:
 
     def status(self) -> SpoolHealth:
         return SpoolHealth(self._spool.waiting, self._spool.size, self._spool.lost, self._error)
+
+    async def why_distrusted(self) -> list[str]:
+        """Asks with an empty batch, so that a gateway which the collector won't take shows before it has events."""
+        if self._error is None:
+            form = format_for(0)
+            try:
+                async with asyncio.timeout(PROBE_SECONDS):
+                    await self._client.send(form.encode_request([]), form, self._current_signer())
+            except (WakeError, TimeoutError) as error:
+                return [str(error)] if isinstance(error, Distrusted) else []
+        return []
 
     async def _keep_sending(self) -> None:
         backoff = period = SEND_SECONDS

@@ -16,6 +16,8 @@ from wake_gateway.capture.export_formats import Format
 
 CONNECT_SECONDS = 3.0
 ANSWER_SECONDS = 60.0
+STANDBY_ANSWER_SECONDS = 15.0
+"""With others to try, since a collector whose machine has died sends no reset."""
 PIECEMEAL_BYTES = 1 << 20
 MAX_ANSWER_BYTES = 8 << 10
 
@@ -24,25 +26,33 @@ class ExportError(WakeError):
     """No collector confirmed a batch."""
 
 
+class Distrusted(ExportError):
+    """A collector doesn't take this gateway's SVID."""
+
+
 class CollectorClient:
     # On aiohttp, since httpx spends on one request what signing dozens of events costs.
 
     def __init__(self, urls: Sequence[str], tls: Callable[[], ssl.SSLContext]) -> None:
         self._urls = list(urls)
+        self._first = 0
         self._tls = tls
-        timeout = aiohttp.ClientTimeout(total=ANSWER_SECONDS, connect=CONNECT_SECONDS)
+        timeout = aiohttp.ClientTimeout(
+            total=STANDBY_ANSWER_SECONDS if len(urls) > 1 else ANSWER_SECONDS, connect=CONNECT_SECONDS
+        )
         self._session = aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
 
     async def send(self, body: bytes, form: Format, signer: SvidSigner) -> Answer:
         """Returns once the batch is durable. The collector that took the last one is tried first."""
-        failures = []
-        for _ in range(len(self._urls)):
+        failures, kind = [], ExportError
+        for place in (*range(self._first, len(self._urls)), *range(self._first)):
             try:
-                return await self._post(self._urls[0], body, form, signer)
+                return await self._post(self._urls[place], body, form, signer)
             except (ExportError, aiohttp.ClientError, OSError, ValueError) as error:
-                failures.append(f"{self._urls[0]}: {_explain(error)}")
-                self._urls.append(self._urls.pop(0))
-        raise ExportError("; ".join(failures))
+                failures.append(f"{self._urls[place]}: {_explain(error)}")
+                kind = Distrusted if isinstance(error, Distrusted) else kind
+                self._first = (place + 1) % len(self._urls)
+        raise kind("; ".join(failures))
 
     async def close(self) -> None:
         await self._session.close()
@@ -60,7 +70,9 @@ class CollectorClient:
             while len(text) < MAX_ANSWER_BYTES and (more := await response.content.read(MAX_ANSWER_BYTES)):
                 text += more
         if response.status != 200:
-            raise ExportError(f"it answered {response.status}: {_message(text, form)}")
+            raise (Distrusted if response.status == 403 else ExportError)(
+                f"it answered {response.status}: {_message(text, form)}"
+            )
         # Any OTLP receiver answers 200, and 4318 is the usual port of them all.
         if LOGGED_HEADER not in response.headers:
             raise ExportError("what answers there is not a Wake collector")

@@ -25,6 +25,8 @@ def status(config_path: str | None, as_json: bool) -> None:
             say(f"{name:<10} {'healthy' if part.healthy else 'NOT HEALTHY':<12} {part.url or ''}".rstrip())
             for problem in part.problems:
                 say(f"  {problem}")
+        for other in collector.others:
+            say(f"{'standby':<10} {other}")
         if spool := gateway.spool:
             halts = "unknown" if gateway.halts is None else f"{gateway.halts:,}"
             say(f"{'routes':<10} {', '.join(gateway.routes) or 'none'}")

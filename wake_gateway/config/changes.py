@@ -1,5 +1,6 @@
 """What an edit to wake.toml changes, and whether a running gateway can take it."""
 
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -25,6 +26,13 @@ def require_reloadable(old: Config, new: Config) -> None:
 
 def describe_flow(config: Config) -> Any:
     return msgspec.to_builtins(config.flow, enc_hook=str)
+
+
+def policy_of(config: Config) -> str:
+    """A digest of what decides verdicts, on which replicas should agree."""
+    routes = {name: (route.kind, route.agent, route.callers, route.paths) for name, route in config.routes.items()}
+    policy = (config.flow.window.seconds, config.flow.rules, config.agents, routes, config.gateway.allow_hosts)
+    return sha256(msgspec.json.encode(policy, order="deterministic")).hexdigest()[:16]
 
 
 def _by_key(config: Config) -> dict[str, Any]:

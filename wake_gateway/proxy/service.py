@@ -109,7 +109,8 @@ class Service:
     def _problems(self) -> list[str]:
         return self._brake.problems() + self._identity.problems()
 
-    async def _status(self, _operator: str) -> GatewayHealth:
+    async def _status(self, _operator: str, probe: bool = False) -> GatewayHealth:
+        distrust = await self._exporter.why_distrusted() if probe else []
         settings = self._config.gateway
         return GatewayHealth(
             version=version("wake-gateway"),
@@ -120,7 +121,7 @@ class Service:
             routes=list(self._gateway.routes.by_prefix),
             halts=None if self._brake.replica.error else len(self._brake.replica.board.halts),
             open_exchanges=len(self._gateway.exchanges),
-            problems=self._problems() + (["it is shutting down"] if self._gateway.is_draining else []),
+            problems=self._problems() + distrust + (["it is shutting down"] if self._gateway.is_draining else []),
             spool=self._exporter.status(),
             state=self._brake.store.place,
             replicas=await standings(self._brake.replica),

@@ -304,6 +304,17 @@ async def test_a_move_never_writes_over_a_state(tmp_path, postgres):
             command(configure(tmp_path, url=url))
 
 
+async def test_a_replica_whose_file_lost_its_database_is_not_led_to_part_from_the_rest(tmp_path, postgres):
+    state.create(configure(tmp_path, url=postgres.database()))
+    with pytest.raises(WakeError, match=r"put \[state\] url back"):
+        state.create(configure(tmp_path))
+    async with Gateway(configure(tmp_path), create=False) as gateway:
+        assert "It is in PostgreSQL" in gateway.brake.problems()[0]
+        with pytest.raises(WakeError, match="not lost"):
+            await gateway.desk.reset(OPERATOR)
+        assert await gateway.cause(tool("support")) == "uninitialized-state"
+
+
 def test_a_second_move_says_that_there_is_nothing_to_move(tmp_path, postgres):
     state.create(configure(tmp_path))
     state.move(config := configure(tmp_path, url=postgres.database()))
