@@ -13,7 +13,7 @@ from scripts.benchmarks.traffic.proxies import Bench
 from tests.support.postgres import Postgres
 from wake_gateway.identity.authority import issue_token
 from wake_gateway.proxy.incoming import MAX_CONNECTIONS
-from wake_gateway.proxy.process import allow_open_files
+from wake_gateway.proxy.process import allow_open_files, share_tls_buffers
 
 CALLS_PER_SECOND = 333
 HALTS = 20
@@ -57,7 +57,8 @@ async def measure(wake, count):
     async def connect():
         return (await asyncio.get_running_loop().create_connection(Agent, "127.0.0.1", wake.port, ssl=tls))[1]
 
-    empty, agents = wake.process.memory_info().rss, []
+    share_tls_buffers()
+    empty, idle, agents = wake.process.memory_info().rss, wake.cpu_seconds(), []
     for request in requests:
         agents.append(await connect())
         agents[-1].call(request)
@@ -78,6 +79,7 @@ async def measure(wake, count):
     took = await asyncio.gather(*waits)
     return [
         Row(f"{count:,} agents, {CALLS_PER_SECOND} calls a second: CPU per call", cpu / count * 1e6, "µs"),
+        Row("  CPU for an agent's handshake and first call", (before - idle) / count * 1e6, "µs"),
         Row("  memory with none", empty / 2**20, "MiB"),
         Row("  memory for each agent, with its connection", (memory - empty) / count / 2**10, "KiB"),
         Row(f"  median of {HALTS} halts", statistics.median(took), "ms", at_most=100),

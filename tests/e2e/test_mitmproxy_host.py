@@ -263,7 +263,7 @@ def test_a_reload_keeps_streams_and_a_bad_one_changes_nothing(tmp_path, upstream
             next(events)
             other = route("other", "mcp", f"{upstream.url}/other")
             stack.configure(other)
-            assert stack.wake_json("reload") == {"changed": ["routes.crm", "routes.other"]}
+            assert stack.wake_json("reload") == {"changed": ["routes.crm", "routes.other"], "notes": []}
             release.set()
             assert next(events)["result"] == {}
 

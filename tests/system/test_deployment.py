@@ -143,3 +143,11 @@ def test_a_collectors_machine_needs_no_password_for_the_database(tmp_path):
     machine.wake("init", "--collector")
     machine.start_collector()
     assert machine.stop_collector() == 0
+
+
+def test_a_misspelt_caller_in_a_flow_rule_is_pointed_out(tmp_path):
+    toml = '[agents.billing]\n[[flow.rules]]\nid = "r"\ncallers = ["biling", "billing/x", "b*"]\nforbid_origins = ["*"]'
+    warning = "flow rule r: no agent named biling is listed or has called. Did you mean billing?"
+    with Stack(tmp_path, toml, collector=False) as stack:
+        assert stack.wake("reload").stdout.splitlines()[1:] == [f"Note: {warning}"]
+        wait_for(lambda: warning in stack.output(), "the warning")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from wake.coverage import names_under, names_under_any, outermost
 from wake_collector.errors import WakeError
+from wake_gateway.brake.database import StateError
 from wake_gateway.brake.ledger import Space
 from wake_gateway.brake.reports import Outcome
 from wake_gateway.brake.service import Brake
@@ -40,6 +41,17 @@ def _unknown(name: str, candidates: dict[str, str]) -> str:
 async def require_known(brake: Brake, names: Sequence[str]) -> None:
     if unknown := await unknown_among(brake, names):
         raise WakeError(f"{' '.join(unknown.values())} Nothing was changed. To use the name as it is, add --force.")
+
+
+async def unknown_in_rules(brake: Brake) -> list[str]:
+    """Only notes, since a rule may name a user, or an agent that has yet to call."""
+    rules = brake.replica.board.flow.rules
+    named = [(rule.id, name) for rule in rules for name in (*(rule.callers or ()), *(rule.receivers or ()))]
+    try:
+        unknown = await unknown_among(brake, [name for _, name in named if not name.endswith("*")])
+    except StateError:
+        return []
+    return [f"flow rule {rule}: {unknown[name]}" for rule, name in named if name in unknown]
 
 
 async def unseen_tokens(brake: Brake, tokens: Sequence[str], outcome: Outcome) -> list[str]:

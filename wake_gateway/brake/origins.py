@@ -31,10 +31,12 @@ def origin_of(agent: str) -> str:
 
 
 class _Note:
-    __slots__ = ("stored", "until")
+    """`queued` is what `stored` will be, once the writes that nothing waits for are done."""
+
+    __slots__ = ("queued", "stored", "until")
 
     def __init__(self, until: float) -> None:
-        self.until = self.stored = until
+        self.until = self.stored = self.queued = until
 
 
 class _Holding:
@@ -103,9 +105,11 @@ class Origins:
         if any(self._flow.offended_by(origin) for _, origin, _ in due):
             return self._store.soon(self._write, due, until)
         # Content that no rule minds waits for neither the network nor a full disk. `flush` sees that its note arrives.
+        if self._store.shared:
+            self._queue([each for each in due if each[2].queued < each[2].until], until)
+            return None
         try:
-            if tried := self._store.soon(self._try_write if self._store.shared else self._write, due, until):
-                self._behind.append((tried, due, until))
+            self._write(due, until)
         except StateUnavailable:
             if len(self._unwritten) >= CACHED_NOTES:
                 raise
@@ -218,7 +222,13 @@ class Origins:
     def _write(self, due: _Due, until: float) -> None:
         notes.write(self._store.ledger, [(holder, origin) for holder, origin, _ in due], until)
         for _, _, note in due:
-            note.stored = until
+            note.stored = max(note.stored, until)
+
+    def _queue(self, due: _Due, until: float) -> None:
+        if due and (tried := self._store.soon(self._try_write, due, until)):
+            self._behind.append((tried, due, until))
+            for _, _, note in due:
+                note.queued = until
 
     def _try_write(self, due: _Due, until: float) -> None:
         # A failed connection's error holds tens of kilobytes, and an outage makes one for each call.

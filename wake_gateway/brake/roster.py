@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -16,7 +16,7 @@ from wake_gateway.brake.database import StateError
 from wake_gateway.brake.ledger import MAX_MARKS, Mark, Space, in_turns
 from wake_gateway.brake.origins import origin_of
 from wake_gateway.brake.reports import Sighting
-from wake_gateway.brake.store import News, Store
+from wake_gateway.brake.store import MAX_DETAIL_BYTES, News, Store
 from wake_gateway.config.file import Config
 from wake_gateway.identity.caller import Caller
 from wake_gateway.identity.local import AGENT_PREFIX
@@ -144,13 +144,15 @@ class Roster:
                 self._hurry()
         self.learn(agents)
 
-    def _introduce(self, names: Iterable[str]) -> None:
+    def _introduce(self, names: Collection[str]) -> None:
         now = time.time()
         self._store.ledger.mark(Space.AGENTS, [_named(name, now + REMEMBERED_SECONDS) for name in names])
         if self._store.shared:
             until = now + NEWCOMER_LEASES * self._lease
             self._store.ledger.mark(Space.NEWCOMERS, [_named(name, until) for name in names])
-            self._store.announce(News.NEWCOMERS)
+            # Without the names, each replica reads all the latest newcomers.
+            listed = json.dumps(list(names))
+            self._store.announce(News.NEWCOMERS, listed if len(listed) <= MAX_DETAIL_BYTES else "")
 
     def _save(self, unsaved: dict[Caller, float]) -> None:
         for some in in_turns(unsaved.items()):

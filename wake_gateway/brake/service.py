@@ -1,10 +1,8 @@
 """The brake, as the gateway's exchanges use it."""
 
-import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from time import monotonic, time
 from typing import Any
 
@@ -17,15 +15,16 @@ from wake_gateway.brake.charters import Meter
 from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.flow import CUT_CHAIN, FlowRules
 from wake_gateway.brake.ledger import Space
-from wake_gateway.brake.links import SAVE_SECONDS, Links
+from wake_gateway.brake.links import Links
 from wake_gateway.brake.origins import Origins
 from wake_gateway.brake.processes import Processes
 from wake_gateway.brake.replica import Replica, refusal
 from wake_gateway.brake.roster import Roster
 from wake_gateway.brake.state import advice_on, open_store
-from wake_gateway.brake.store import Head, News
+from wake_gateway.brake.store import Head
 from wake_gateway.brake.strays import Strays
 from wake_gateway.brake.tally import Tally
+from wake_gateway.brake.upkeep import Upkeep
 from wake_gateway.brake.verdict import Call, Denial, UnderWay, Verdict
 from wake_gateway.config.changes import policy_of
 from wake_gateway.config.file import Config
@@ -34,7 +33,6 @@ from wake_gateway.identity.caller import Caller
 
 MAX_ORIGIN_LENGTH = MAX_NAME_LENGTH + 1
 """No pattern is long enough to notice the rest."""
-HURRIED_SECONDS, TIDY_SECONDS, ROSTER_SECONDS, SWEEP_SECONDS = 0.02, 1, 10, 300
 QUIET_SECONDS = 10
 
 logger = logging.getLogger(__name__)
@@ -47,19 +45,18 @@ class Brake:
         config.flow.check_routes(config.routes)
         self.config = config
         self.store = open_store(config)
-        self._hurried, self._introduced = asyncio.Event(), asyncio.Event()
+        self._upkeep = Upkeep(self)
         flow = FlowRules(config.flow.rules)
         self.replica = Replica(self.store, config, flow, prepare=self._prepare)
         self.origins = Origins(self.store, flow, config.flow.window.seconds)
-        self.roster = Roster(self.store, config, self._hurried.set)
-        self.processes = Processes(self.store, self._hurried.set)
+        self.roster = Roster(self.store, config, self._upkeep.hurried.set)
+        self.processes = Processes(self.store, self._upkeep.hurried.set)
         self.links = Links(self.store)
         self.strays = Strays(self.store)
         self.journal = Journal(self.replica, record)
         self._tally = Tally(self.store)
         self._record = record
         self._open = self.replica.exchanges.open
-        self._tasks: list[asyncio.Task[None]] = []
         self._quiet_until: dict[str, float] = {}
 
     async def start(self) -> None:
@@ -67,46 +64,11 @@ class Brake:
         self.store.claim()
         metrics.UNDER_WAY.set_function(self._open.__len__)
         await self.replica.catch_up()
-        with suppress(StateError):
-            await self.journal.recover()
-            if self.replica.error is None:
-                await self._tidy()
-        loop = asyncio.get_running_loop()
-        self.store.listen(lambda news, detail: loop.call_soon_threadsafe(self._hear, news, detail))
-        self._tasks = [
-            asyncio.create_task(work)
-            for work in (
-                self.replica.follow(),
-                self._repeat(HURRIED_SECONDS, self.roster.save_newcomers, self.processes.save, after=self._hurried),
-                self._repeat(HURRIED_SECONDS, self.roster.meet_newcomers, after=self._introduced),
-                self._repeat(self.replica.pause, self.roster.meet_newcomers),
-                self._repeat(SAVE_SECONDS, self.links.save, after=self.links.has_unsaved),
-                self._repeat(TIDY_SECONDS, self.journal.save_halts),
-                self._repeat(TIDY_SECONDS, self.origins.flush, self.processes.save, self.links.save, self._tidy),
-                self._repeat(ROSTER_SECONDS, self.roster.save, self.journal.recover),
-                self._repeat(SWEEP_SECONDS, self._sweep),
-            )
-        ]
+        await self._upkeep.start()
 
     async def stop(self) -> None:
         """Cuts whatever is still under way, since no halt could reach it afterwards."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self.replica.error is None:
-            journal = self.journal
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.replica.lease):
-                    for save in (
-                        journal.save_halts,
-                        journal.settle,
-                        self.origins.flush,
-                        self.links.save,
-                        self.processes.save,
-                        self.roster.save,
-                    ):
-                        with suppress(StateError):
-                            await save()
+        await self._upkeep.stop()
         for halt in self.replica.unsaved.values():
             logger.warning("The halt %s on %s was never stored, so it ends here. Halt again.", halt.id, halt.scope)
         await self.replica.resign()
@@ -171,7 +133,7 @@ class Brake:
                         return verdict
             return await self._within_charters(calls, plans, now) or verdict
         except StateError as error:
-            self._complain("Wake refused a call", error)
+            self.complain("Wake refused a call", error)
             return Verdict(refusal(error))
 
     def _may_offend(self, caller: Caller, rules: int) -> bool:
@@ -242,21 +204,15 @@ class Brake:
 
     def _for_agents(self, error: StateError) -> StateError:
         """The caller will read it, and is not to learn where the state is kept."""
-        self._complain("Wake stopped a call", error)
+        self.complain("Wake stopped a call", error)
         return StateUnavailable("the brake's state can't be written")
 
-    def _complain(self, what: str, error: StateError) -> None:
+    def complain(self, what: str, error: StateError) -> None:
         """An outage fails every call, and its warnings must not bury the rest."""
         metrics.STORE_ERRORS.inc()
         if monotonic() >= self._quiet_until.get(what, 0):
             self._quiet_until[what] = monotonic() + QUIET_SECONDS
             logger.warning("%s: %s", what, error)
-
-    def _hear(self, news: str, detail: str) -> None:
-        if news == News.STRAY:
-            self.strays.heard(detail)
-        else:
-            (self._introduced if news == News.NEWCOMERS else self.replica.nudged).set()
 
     def _prepare(self, afresh: bool) -> Callable[[Head], None]:
         agents = self.roster.stored(Space.AGENTS) if afresh else []
@@ -273,29 +229,6 @@ class Brake:
             self.roster.learn(agents)
 
         return adopt
-
-    async def _tidy(self) -> None:
-        await self.store.aside(self.store.tidy)
-
-    async def _sweep(self) -> None:
-        serials = {charter.serial for charter in self.replica.board.charters}
-        await self.store.aside(self.store.ledger.sweep, self.replica.head.version, serials)
-
-    async def _repeat(
-        self, pause: float, *chores: Callable[[], Awaitable[object]], after: asyncio.Event | None = None
-    ) -> None:
-        while True:
-            if after:
-                await after.wait()
-                after.clear()
-            for chore in () if self.replica.error else chores:
-                try:
-                    await chore()
-                except StateError as error:
-                    self._complain("Wake could not keep up the brake's state", error)
-                except Exception:
-                    logger.exception("Wake could not keep up the brake's state")
-            await asyncio.sleep(pause)
 
 
 def _joined(earlier: Verdict, verdict: Verdict, place: int) -> Verdict:

@@ -18,6 +18,8 @@ from wake_gateway.brake.orders import Charter, Order
 
 STATE_FORMAT = 1
 MAX_ORDERS = 20_000
+MAX_DETAIL_BYTES = 7900
+"""Of an announcement, since PostgreSQL takes 8,000 in all."""
 LEDGER_THREADS = 8
 ORDER_THREADS = 4
 

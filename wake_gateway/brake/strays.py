@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable
 
-from wake_gateway.brake.store import News, Store
+from wake_gateway.brake.store import MAX_DETAIL_BYTES, News, Store
 
 MAX_PER_SECOND = 100
 """Each wakes every replica, and agents choose how many there are."""
-MAX_BYTES = 4096
 
 
 class Strays:
@@ -20,5 +19,5 @@ class Strays:
         """`text` is ASCII. It waits for nothing, and may be lost."""
         second = int(time.monotonic())
         self._second, self._count = second, self._count + 1 if second == self._second else 1
-        if self._store.shared and self._count <= MAX_PER_SECOND and len(text) <= MAX_BYTES:
+        if self._store.shared and self._count <= MAX_PER_SECOND and len(text) <= MAX_DETAIL_BYTES:
             self._store.soon(self._store.announce, News.STRAY, text)

@@ -52,3 +52,5 @@ def reload(config_path: str | None, as_json: bool) -> None:
         print_json(result)
     else:
         say(f"Reloaded: {', '.join(result['changed']) or 'nothing had changed'}.")
+        for note in result["notes"]:
+            say(f"Note: {note}")

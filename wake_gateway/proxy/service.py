@@ -14,6 +14,7 @@ from wake_collector.errors import WakeError
 from wake_gateway import ports
 from wake_gateway.brake.confirmation import standings
 from wake_gateway.brake.control import control_app
+from wake_gateway.brake.names import unknown_in_rules
 from wake_gateway.brake.rules_port import rules_app
 from wake_gateway.brake.service import Brake
 from wake_gateway.capture.export import Exporter
@@ -82,7 +83,7 @@ class Service:
         gc.freeze()
         behind = f", listening on {settings.listen}" if settings.public_url else ""
         logger.info("Gateway ready at %s%s", settings.url, behind)
-        for problem in self._problems():
+        for problem in self._problems() + (await unknown_in_rules(self._brake) if self._config.agents else []):
             logger.warning("Wake: %s", problem)
 
     async def stop(self) -> None:
@@ -137,7 +138,7 @@ class Service:
         self._gateway.apply(config, routes)
         self._config = config
         self._brake.record_change("reload", operator, {"changed": changes, "flow": describe_flow(config)})
-        return {"changed": changes}
+        return {"changed": changes, "notes": await unknown_in_rules(self._brake)}
 
     async def _keep_time(self) -> None:
         chores = (

@@ -16,7 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, lose_state, settled, tool
 from tests.support.postgres import run_sql
 from wake_collector.errors import WakeError
-from wake_gateway.brake import changes, desk, ledger, service, sqlite, state
+from wake_gateway.brake import changes, desk, ledger, sqlite, state, upkeep
 from wake_gateway.brake.database import StateError, StateUnavailable
 from wake_gateway.brake.ledger import Mark, Space
 
@@ -115,7 +115,7 @@ async def test_a_journal_removed_after_a_kill_refills_no_budget(tmp_path, monkey
         for _ in range(calls):
             await gateway.cause(tool("billing"))
         await gateway.brake.journal.settle()
-        for task in gateway.brake._tasks:
+        for task in gateway.brake._upkeep._tasks:
             task.cancel()
         gateway.brake.store.tidy()
         await gateway.cause(tool("billing"))
@@ -185,7 +185,7 @@ async def test_a_stopping_gateway_stores_the_halt_that_it_holds_or_says_so(start
     def full(*_):
         raise StateUnavailable("the disk is full")
 
-    monkeypatch.setattr(service, "TIDY_SECONDS", 600)
+    monkeypatch.setattr(upkeep, "TIDY_SECONDS", 600)
     async with start() as gateway:
         await asyncio.sleep(0)
         monkeypatch.setattr(gateway.brake.store, "change", full)
@@ -265,7 +265,7 @@ async def test_a_sweep_drops_the_expired_the_oldest_and_the_ended(start, monkeyp
             await gateway.cause(tool("billing"))
         for space in (Space.LINKS, Space.PROOFS):
             store.ledger.mark(space, [Mark(str(age), b"", now + age) for age in (-100, 100, 200, 300)])
-        await gateway.brake._sweep()
+        await gateway.brake._upkeep._sweep()
         sql = "SELECT space, count(*) FROM wake_marks WHERE space IN ('links', 'proofs') GROUP BY space ORDER BY space"
         assert store.databases["wake_marks"].read(sql) == [("links", 2), ("proofs", 3)]
         assert list(store.ledger.counts([1, 2])) == [(2, "budget 0")]
