@@ -29,7 +29,7 @@ _TABLES = TABLES | {
 # Leases run on the database's clock alone, so replicas' clocks needn't agree.
 _NOW = "date_part('epoch', clock_timestamp())"
 _ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('wake_state'))"
-_NOTIFY = "SELECT pg_notify('wake_state', ?)"
+_NOTIFY = "SELECT pg_notify('wake_state', concat_ws(' ', ?::text, epoch, ?::text)) FROM wake_state"
 _DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 5000, "keepalives_idle": 5, "application_name": "wake"}
 # A replica that is cut off in the middle of a transaction must not keep its locks from the others.
 # The planner overrates tables that it has not analysed, and compiling a query takes ten times as long as a halt's work.
@@ -116,7 +116,7 @@ class _Server(Database[_Connection]):
 
 class PostgresStore(Store):
     shared = True
-    announcement = ((_NOTIFY, (News.ORDERS.value,)),)
+    announcement = ((_NOTIFY, (News.ORDERS.value, "")),)
 
     def __init__(self, url: str) -> None:
         self._server = _Server(url)
@@ -152,22 +152,21 @@ class PostgresStore(Store):
     def tidy(self) -> None:
         self._server.write(f"DELETE FROM wake_replicas WHERE until < {_NOW} - ?", LAPSED_REPLICA_SECONDS)
 
-    def listen(self, heard: Callable[[str, str], object]) -> None:
+    def listen(self, heard: Callable[[list[str]], object]) -> None:
         threading.Thread(target=self._listen, args=(heard,), name="wake-listen", daemon=True).start()
 
-    def _listen(self, heard: Callable[[str, str], object]) -> None:
+    def _listen(self, heard: Callable[[list[str]], object]) -> None:
         while not self._closed.is_set():
             # Polling finds whatever is announced while this is away. RuntimeError: the loop has closed.
             with suppress(psycopg.Error, RuntimeError), closing(self._server.connect()) as connection:
                 connection.execute("LISTEN wake_state")
                 while not self._closed.is_set():
                     for notice in connection.raw.notifies(timeout=RELISTEN_SECONDS):
-                        news, _, detail = notice.payload.partition(" ")
-                        heard(news, detail)
+                        heard(notice.payload.split(" ", 2))
             self._closed.wait(RELISTEN_SECONDS)
 
     def announce(self, news: News, detail: str = "") -> None:
-        self._server.write(_NOTIFY, f"{news} {detail}")
+        self._server.write(_NOTIFY, news.value, detail)
 
     def renew(self, replica: str, epoch: str, lease: Lease) -> None:
         self._server.write(

@@ -124,8 +124,8 @@ class Store(ABC):
     def claim(self) -> None:  # noqa: B027
         """Takes a state that only one process may use."""
 
-    def listen(self, heard: Callable[[str, str], object]) -> None:  # noqa: B027
-        """Has `heard` called, on any thread, with the news and detail that any replica announces."""
+    def listen(self, heard: Callable[[list[str]], object]) -> None:  # noqa: B027
+        """Has `heard` called, on any thread, with the news, the state's epoch and the detail of each announcement."""
 
     def announce(self, news: News, detail: str = "") -> None:  # noqa: B027
         """Wakes the other replicas."""

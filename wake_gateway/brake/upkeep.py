@@ -33,7 +33,7 @@ class Upkeep:
             await journal.recover()
             if replica.error is None:
                 await self._tidy()
-        brake.store.listen(lambda news, detail: loop.call_soon_threadsafe(self._hear, news, detail))
+        brake.store.listen(lambda announcement: loop.call_soon_threadsafe(self._hear, announcement))
         self._tasks = [
             asyncio.create_task(work)
             for work in (
@@ -63,13 +63,18 @@ class Upkeep:
                     with suppress(StateError):
                         await save()
 
-    def _hear(self, news: str, detail: str) -> None:
-        if news == News.STRAY:
-            self._brake.strays.heard(detail)
-        elif news == News.NEWCOMERS and detail:
-            self._brake.roster.learn(json.loads(detail))
-        else:
-            (self._introduced if news == News.NEWCOMERS else self._brake.replica.nudged).set()
+    def _hear(self, announcement: list[str]) -> None:
+        # Fleets in other schemas of the database speak on the same channel.
+        brake = self._brake
+        match announcement:
+            case [News.ORDERS, *_]:
+                brake.replica.nudged.set()
+            case [News.NEWCOMERS, brake.replica.head.epoch, ""]:
+                self._introduced.set()
+            case [News.NEWCOMERS, brake.replica.head.epoch, names]:
+                brake.roster.learn(json.loads(names))
+            case [News.STRAY, brake.replica.head.epoch, report]:
+                brake.strays.heard(report)
 
     async def _tidy(self) -> None:
         await self._brake.store.aside(self._brake.store.tidy)

@@ -147,6 +147,22 @@ async def test_a_subject_that_called_one_replica_is_an_agent_on_all(replicas):
     assert await first.cause(tool("planner", "pay")) == "policy:no-pay"
 
 
+async def test_newcomers_are_announced_by_name_and_to_their_own_fleet_alone(replicas, tmp_path, postgres, monkeypatch):
+    first, second, _ = replicas
+    monkeypatch.setattr(second.brake.roster, "stored", lambda *_: [])
+    async with Gateway(configure(tmp_path / "other", url=postgres.database())) as other:
+        turns = itertools.count()
+
+        async def is_heard():
+            for gateway, name in ((other, "stranger"), (first, "ours")):
+                await gateway.cause(tool(f"{name}-{next(turns)}"))
+                await gateway.brake.roster.save_newcomers()
+            return len(second.brake.roster.names()) > 3
+
+        await eventually(is_heard)
+    assert {name.partition("-")[0] for name in second.brake.roster.names()} == {"ours"}
+
+
 async def test_proofs_and_links_are_shared(replicas):
     claims = await asyncio.gather(*(each.brake.claim_proof("p", time.time() + 600) for each in replicas * 5))
     assert claims.count(True) == 1
