@@ -22,7 +22,7 @@ SPARE_SECONDS = 600
 def parse():
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--calls", type=int, default=200_000, help="how many must reach the upstream")
-    parser.add_argument("--rate", type=int, default=400, help="calls a second, at most")
+    parser.add_argument("--rate", type=int, default=310, help="calls a second, at most")
     parser.add_argument("--no-mount", action="store_true", help="use a stand-in for full disks, even as root")
     parser.add_argument("--json", action="store_true")
     stage = parser.add_mutually_exclusive_group()
