@@ -9,6 +9,7 @@ from functools import cached_property
 from hashlib import blake2b
 from zlib import crc32
 
+from wake_collector.content.normal import UNSPACED, Span, bare_url, is_address, unmasked
 from wake_collector.content.text import shorten
 
 PHRASE_WORDS = 6
@@ -18,25 +19,27 @@ ENOUGH = 3
 SHORTEST_WHOLE_TEXT = 16
 QUOTE_LENGTH = 200
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W{_UNSPACED}]+|[{_UNSPACED}]")
+_WORD = re.compile(rf"[^\W{UNSPACED}]+|[{UNSPACED}]")
 _BARE_TAG = re.compile(r"</?[a-z][a-z0-9]{0,9}>")
 _COMPOUND = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{5,200}[A-Za-z0-9]")
 _GROUPED = re.compile(r"\b([A-Z0-9]{4}(?:[ \u00a0\u202f][A-Z0-9]{4}){1,7})\b([ \u00a0\u202f][A-Z0-9]{1,3}\b)?")
-_URL = re.compile(r"""https?://([^\s"'<>()\[\]\\]{8,500})""")
+_URL = re.compile(
+    r"""(?:https?://|(?<![\w@./-])(?=[\w-]{1,63}\.[\w-]))[^\s"'`<>()\[\]\\*]{4,500}""", re.IGNORECASE | re.ASCII
+)
+_DOTTED = re.compile(r"\.[A-Za-z0-9]")
 _EMAIL = re.compile(r"(?<![A-Za-z0-9._+-])[A-Za-z0-9._+-]{1,64}@[A-Za-z0-9-]{1,63}(?:\.[A-Za-z0-9-]{1,63}){1,8}")
 _DATE_OR_AMOUNT = re.compile(r"\d{4}-\d\d-\d\d(?:T.*)?|\d\d[.-]\d\d[.-]\d{4}|\d+\.\d+Z?|[1-9]\d?0+")
 _SEPARATORS = str.maketrans("", "", " \u00a0\u202f_.-")
 _LONG_PART = re.compile(r"[A-Za-z0-9]{14,}")
-
-type Span = tuple[int, int]
 
 
 class Fingerprints:
     """The fingerprints of one text: its `phrases` in order, its `tokens` with their places, and `every` one."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        plain = unmasked(text)
+        # Quotations keep the letters as they were written, wherever the places still agree.
+        self.text, text = text if len(plain) == len(text) else plain, plain
         spelled = " ".join(_WORD.findall(_untagged(text))).lower().encode()
         words = list(map(crc32, spelled.split()))
         # One for each word that starts a phrase. The hash of a tuple of integers is the same in every process.
@@ -69,7 +72,7 @@ class Fingerprints:
 
     @cached_property
     def _words(self) -> list[Span]:
-        return [found.span() for found in _WORD.finditer(_untagged(self.text))]
+        return [found.span() for found in _WORD.finditer(_untagged(unmasked(self.text)))]
 
     @cached_property
     def _first_places(self) -> dict[int, int]:
@@ -93,7 +96,7 @@ def identifiers(text: str) -> dict[str, str]:
 
 
 def words_of(text: str) -> list[str]:
-    return _WORD.findall(_untagged(text).lower())
+    return _WORD.findall(_untagged(unmasked(text)).lower())
 
 
 def digest(*parts: str) -> int:
@@ -117,10 +120,10 @@ def _tokens(text: str) -> Iterator[tuple[str, Span]]:
         yield from _identifier(found[1], found.span(1))
         if found[2]:
             yield from _identifier(found[0], found.span())
-    if "://" in text:
+    if "://" in text or _DOTTED.search(text):
         for found in _URL.finditer(text):
-            address = found[1].rstrip(".,;:!?/")
-            yield address, (found.start(), found.start(1) + len(address))
+            if is_address(url := found[0].rstrip(".,;:!?/")):
+                yield bare_url(url), (found.start(), found.start() + len(url))
     if "@" in text:
         yield from ((found[0], found.span()) for found in _EMAIL.finditer(text))
 
