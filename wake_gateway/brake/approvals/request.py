@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from wake_gateway.brake.policy.judged import JudgedValue
+
 type State = Literal["open", "approved", "denied", "used"]
 
 
@@ -33,6 +35,7 @@ class RequestContent(msgspec.Struct, frozen=True):
     """The HTTP method and URL."""
     arguments: str
     why: tuple[str, ...]
+    values: tuple[JudgedValue, ...] = ()
 
 
 class OpenRequest(ApprovalRequest, frozen=True, kw_only=True):
@@ -41,3 +44,4 @@ class OpenRequest(ApprovalRequest, frozen=True, kw_only=True):
     request: str
     arguments: str
     why: tuple[str, ...]
+    values: tuple[JudgedValue, ...] = ()

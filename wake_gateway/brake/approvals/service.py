@@ -16,6 +16,7 @@ from wake_gateway.brake.approvals.request import ApprovalRequest, OpenRequest, R
 from wake_gateway.brake.approvals.rows import MAX_OPEN, ApprovalRows
 from wake_gateway.brake.inflight import Cuttable
 from wake_gateway.brake.policy.arguments import Ambiguous
+from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.brake.policy.verdict import Ask, Call, Denial
 from wake_gateway.brake.state.events import brake_event, change_for
 from wake_gateway.brake.state.journal import Journal
@@ -71,6 +72,7 @@ class Approvals:
             _storable(redact_text(request)),
             redact(arguments).text.decode(errors="backslashreplace"),
             tuple(dict.fromkeys(_storable(redact_text(each.reason)) for each in asked)),
+            tuple(map(_redacted, _values_in(asked))),
         )
         standing = await self._store.run_background(self._rows.join_or_open, new, content)
         if standing is None:
@@ -166,3 +168,11 @@ def denial_while(request: ApprovalRequest, asked: Sequence[Ask]) -> Denial:
 def _storable(text: str) -> str:
     """JSON can't hold a lone surrogate."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def _values_in(asked: Sequence[Ask]) -> list[JudgedValue]:
+    return list(dict.fromkeys(value for each in asked for value in each.values))
+
+
+def _redacted(judged: JudgedValue) -> JudgedValue:
+    return replace(judged, value=_storable(redact_text(judged.value)), reason=_storable(redact_text(judged.reason)))

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from wake_collector.content.models.usage import Usage
+from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols.http import Problem
 
@@ -60,6 +61,7 @@ class Ask(msgspec.Struct, frozen=True):
     cause: str
     reason: str
     """Names the rule and says why it fired."""
+    values: tuple[JudgedValue, ...] = ()
 
 
 class Reserved(Protocol):
