@@ -14,7 +14,7 @@ from wake_collector.record import parts
 from wake_collector.record.entry import encode_entry
 from wake_collector.record.erasure import erasure_entries
 from wake_gateway.capture.splitting import Splitter, join, literal
-from wake_gateway.protocols import jsontext
+from wake_gateway.protocols.contexts import ModelContext
 
 
 class SplitHistory(History):
@@ -27,7 +27,7 @@ class SplitHistory(History):
         """`request` may be JSON already."""
         request = request if isinstance(request, bytes) else json.dumps(request).encode()
         splitter = Splitter(self._known.get, math.inf)
-        context = splitter.context(jsontext.members(request, "a request", frozenset()))
+        context = splitter.context(ModelContext.read(request, frozenset()).divide())
         output = splitter.value(json.dumps(reply).encode())
         whole = join([literal(b'{"input":'), context, literal(b',"output":'), output, literal(b"}")])
         self._known |= splitter.learnt

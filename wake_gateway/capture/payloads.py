@@ -10,6 +10,7 @@ from msgspec import Raw
 from wake_collector.redaction.redactor import LOOKAHEAD_BYTES, redact
 from wake_gateway.capture.splitting import Fragment, Splitter, is_binary, join, literal, valid_utf8
 from wake_gateway.protocols import jsontext
+from wake_gateway.protocols.contexts import ModelContext
 
 LARGE_BYTES = 16 << 10
 
@@ -122,10 +123,11 @@ def withheld(payload: Payload) -> Payload:
     return _large(payload.size, split) if payload.pieces else Payload(digest_of(payload.json), payload.kinds)
 
 
-def context_payload(body: bytes, members: jsontext.Members, limit: int | None = None) -> Payload:
+def context_payload(context: ModelContext, limit: int | None = None) -> Payload:
     """A model's request. Past a `limit` it keeps its newest messages, which are the ones that made it act."""
+    body, members = context.body, context.members
     if limit is None and members and len(body) >= LARGE_BYTES:
-        return _large(len(body), lambda splitter: splitter.context(members))
+        return _large(len(body), lambda splitter: splitter.context(context))
     if limit is None or len(body) <= limit:
         return body_payload(body, limit)
     key = "messages" if "messages" in members else "input"

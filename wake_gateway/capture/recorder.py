@@ -142,7 +142,7 @@ class Recorder:
             found.used = now
             return found.fragment
 
-        return Splitter(recall, allowance)
+        return Splitter(recall, allowance, scope)
 
     def _scope(self, event: Event) -> _Scope:
         """Instances of one agent share their tools and prompts. A sub-agent may be somebody else's code."""
@@ -171,6 +171,7 @@ class Recorder:
         now = time.monotonic()
         for key, fragment in splitter.learnt.items():
             self._known.put(agent, (*scope, key), _Known(fragment, now), _ENTRY_BYTES + len(fragment.pieces))
+        splitter.note_spooled()
         for piece, fragment in zip(payload.pieces, fragments, strict=True):
             if isinstance(piece, LargeValue):
                 piece.settle(fragment)

@@ -9,6 +9,7 @@ import base64
 import secrets
 import string
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from hashlib import sha256
 from typing import NamedTuple
 from zlib import crc32
@@ -19,6 +20,7 @@ from msgspec import Raw
 from wake_collector.record.parts import Upload, assemble
 from wake_collector.redaction.redactor import is_clean, redact
 from wake_gateway.protocols import jsontext
+from wake_gateway.protocols.contexts import ModelContext
 
 CONTEXT_PART_BYTES = 1 << 10
 """In a model's context, a value of this size is a part of its own."""
@@ -30,7 +32,7 @@ GROUP_BYTES = 768
 """About how much a list of messages, or of other such lists, holds."""
 MAX_ROOT_BYTES = 8 << 10
 """A file takes a block of the disk, so what changes on every turn stays in the payload's own file."""
-HISTORY_KEYS = ("messages", "input", "contents")
+REPEATED_KEYS = frozenset(("tools", "toolConfig", "system", "instructions", "systemInstruction"))
 MIN_MEAN_ITEM_BYTES = 24
 MAX_DEPTH = 12
 STEP_BYTES, SUSPECT_FACTOR = 2 << 10, 16
@@ -51,6 +53,14 @@ class Fragment(NamedTuple):
     """The kinds of secret that were redacted from it."""
 
 
+class _Level(NamedTuple):
+    """The fragments at one height of a history's tree that are in no list yet, and the levels above."""
+
+    fragments: tuple[Fragment, ...] = ()
+    size: int = 0
+    above: "_Level | None" = None
+
+
 class TooMuchWork(Exception):
     """Splitting this would hold the event loop for too long."""
 
@@ -58,13 +68,21 @@ class TooMuchWork(Exception):
 class Splitter:
     """Splits the values of one payload. It only reads what is known, so it may run on any thread."""
 
-    def __init__(self, recall: Callable[[bytes], Fragment | None], allowance: float) -> None:
+    def __init__(self, recall: Callable[[bytes], Fragment | None], allowance: float, scope: object = None) -> None:
+        """`scope` stands for what `recall` knows. Splitters with equal scopes build on each other's contexts."""
         self.parts: dict[str, Upload] = {}
         """The files that are new, each before any list that names it."""
         self.learnt: dict[bytes, Fragment] = {}
         """What `recall` may give from now on, once `parts` are spooled."""
         self._recall = recall
         self._allowance = allowance
+        self._scope = scope or object()
+        self._drafts: list[tuple[ModelContext, ModelContext]] = []
+
+    def note_spooled(self) -> None:
+        """Lets the next turn of each context start from where this one ended."""
+        for context, draft in self._drafts:
+            context.keep(draft)
 
     def alone(self) -> "Splitter":
         """One that knows no earlier parts, so that `text_of` works, and whose own go nowhere."""
@@ -73,13 +91,18 @@ class Splitter:
     def text_of(self, fragment: Fragment) -> bytes:
         return assemble(b"[%b]" % fragment.pieces, fragment.size, lambda digest: self.parts[digest].data or b"")
 
-    def context(self, members: jsontext.Members) -> Fragment:
-        """A model's request."""
+    def context(self, context: ModelContext) -> Fragment:
+        draft, members = context.draft(), context.members
+        self._drafts.append((context, draft))
 
         def member(key: str | None, text: Raw) -> Fragment:
-            if key in HISTORY_KEYS:
-                return self._history(text)
-            return self._once(b"member", text, lambda same: self._bounded(self._history(same), GROUP_BYTES // 8))
+            if key == draft.history_key:
+                tree = draft.fold("parts", self._scope, _Level(), lambda tree, at: self._grown(tree, draft.message(at)))
+                return _unlisted(tree)
+            if key in REPEATED_KEYS:
+                self._spend(len(text) // 64)
+                return draft.remember(f"parts of {key}", (self._scope, bytes(text)), lambda: self._member(text))
+            return self._member(text)
 
         found = self._container(b"{}", list(members.items()), CONTEXT_PART_BYTES, member)
         return self._bounded(found, MAX_ROOT_BYTES) if found else self._leaf(_encode(members))
@@ -136,15 +159,24 @@ class Splitter:
             start = end + len(stand_in)
         return join([*fragments, self._text(rest[start:], kinds)])
 
-    def _history(self, text: bytes | Raw) -> Fragment:
-        if not (items := _items(text)):
-            return self._item(text)
-        self._spend(STEP_BYTES * len(items))
-        level, unfinished = [self._once(b"item", item, self._item) for item in items], list[Fragment]()
-        while len(level) > 1:
-            groups, rest = _grouped(level)
-            level, unfinished = [self._list(join(group, b",")) for group in groups], rest + unfinished
-        return join([literal(b"["), join(level + unfinished, b","), literal(b"]")])
+    def _member(self, text: bytes | Raw) -> Fragment:
+        def split(same: bytes | Raw) -> Fragment:
+            whole = _unlisted(reduce(self._grown, items, _Level())) if (items := _items(same)) else self._item(same)
+            return self._bounded(whole, GROUP_BYTES // 8)
+
+        return self._once(b"member", text, split)
+
+    def _grown(self, tree: _Level, item: Raw) -> _Level:
+        self._spend(STEP_BYTES)
+        return self._with(tree, self._once(b"item", item, self._item))
+
+    def _with(self, level: _Level, fragment: Fragment) -> _Level:
+        """A run of fragments becomes a list where the last one's own checksum says so."""
+        fragments, size = (*level.fragments, fragment), level.size + len(fragment.pieces)
+        is_end = crc32(fragment.pieces) % GROUP_BYTES < len(fragment.pieces) and size > GROUP_BYTES // 2
+        if is_end or size > 8 * GROUP_BYTES:
+            return _Level(above=self._with(level.above or _Level(), self._list(join(fragments, b","))))
+        return _Level(fragments, size, level.above)
 
     def _item(self, text: bytes | Raw) -> Fragment:
         return self._value(text, CONTEXT_PART_BYTES, 2)
@@ -204,6 +236,9 @@ def literal(text: bytes, kinds: frozenset[str] = frozenset()) -> Fragment:
     return Fragment(_encode(text.decode()), len(text), kinds)
 
 
+_OPEN, _CLOSE = literal(b"["), literal(b"]")
+
+
 def join(fragments: Iterable[Fragment], separator: bytes = b"") -> Fragment:
     """Strings that meet become one. `separator` needs no escaping."""
     texts: list[bytes] = []
@@ -232,19 +267,12 @@ def _items(text: bytes | Raw) -> list[Raw]:
     return items if len(text) >= len(items) * MIN_MEAN_ITEM_BYTES else []
 
 
-def _grouped(fragments: Sequence[Fragment]) -> tuple[list[list[Fragment]], list[Fragment]]:
-    """Runs that end where a fragment's own checksum says so, and what follows the last."""
-    groups: list[list[Fragment]] = []
-    group: list[Fragment] = []
-    size = 0
-    for fragment in fragments:
-        group.append(fragment)
-        size += len(fragment.pieces)
-        is_end = crc32(fragment.pieces) % GROUP_BYTES < len(fragment.pieces) and size > GROUP_BYTES // 2
-        if is_end or size > 8 * GROUP_BYTES:
-            groups.append(group)
-            group, size = [], 0
-    return groups, group
+def _unlisted(tree: _Level) -> Fragment:
+    """The whole array that a tree stands for."""
+    fragments, level = tree.fragments, tree.above
+    while level is not None:
+        fragments, level = level.fragments + fragments, level.above
+    return join([_OPEN, join(fragments, b","), _CLOSE])
 
 
 def valid_utf8(text: bytes | Raw) -> bytes:

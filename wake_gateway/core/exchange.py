@@ -134,13 +134,13 @@ class Exchange:
         if self.is_over:
             return None
         self.caller, self._memory.share = context.caller, gateway.shares.of(context.caller.name)
-        self._handler = handler_for(context, gateway.sessions)
+        self._handler = handler_for(context, gateway)
         gateway.exchanges.add(self)
         gateway.brake.track(self)
         router.check(context, self._peer)
         if context.http_tool is not None or context.rest:
             # Both may have changed, and the handler goes by them.
-            self._handler = handler_for(context, gateway.sessions)
+            self._handler = handler_for(context, gateway)
         refusal = denial.problem() if (denial := denial_on(context.route, context.caller)) else None
         halt = None if refusal else gateway.brake.screen(context.caller, context.receiver)
         if not (refusal or halt):
@@ -188,7 +188,7 @@ class Exchange:
                 return None
             self._body.clear()
             if self._handler.context.http_tool is not None:
-                self._handler = handler_for(self._handler.context, self._gateway.sessions, body)
+                self._handler = handler_for(self._handler.context, self._gateway, body)
             self._handler.read(body)
             self._gateway.throttle.note(self._memory.share, began)
             return await self._admit(self._handler, body)
@@ -512,7 +512,7 @@ class Exchange:
             start = self._body.start(SKIMMED_BYTES)
             is_whole = max(len(start), self._body.size) <= SKIMMED_BYTES
             if is_whole and handler.context.http_tool is not None:
-                handler = self._handler = handler_for(handler.context, self._gateway.sessions, start)
+                handler = self._handler = handler_for(handler.context, self._gateway, start)
             handler.read(start) if is_whole else handler.skim(start[:SKIMMED_BYTES], self._body.last)
         except Refused:
             pass

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from wake_gateway.brake.brake import Brake
 from wake_gateway.brake.breakers.breakers import Breakers
+from wake_gateway.capture.recent_contexts import RecentContexts
 from wake_gateway.capture.recorder import Recorder, Sink
 from wake_gateway.config.file import Config
 from wake_gateway.core import metrics
@@ -45,6 +46,7 @@ class Gateway:
         self.brake = brake
         self.sink = sink
         self.recorder = Recorder(sink)
+        self.contexts = RecentContexts()
         self.breakers = Breakers(brake, config)
         self.applier = Applier(brake, self.breakers, self.recorder, network)
         self.router = Router(config, identity, network)
@@ -74,6 +76,7 @@ class Gateway:
             exchange.end(EXPIRED)
         self.refusals.flush()
         self.shares.forget_idle(now)
+        self.contexts.forget_idle(now)
         self.applier.apply(self.sessions.give_up(now))
 
     def close(self) -> None:

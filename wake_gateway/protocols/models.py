@@ -15,6 +15,7 @@ from wake_collector.content.models.reassembly import Json
 from wake_collector.content.models.registry import APIS, USUAL_API, Endpoint, endpoint_at
 from wake_collector.json_repair import as_unicode
 from wake_gateway.protocols import frames, jsontext, sse
+from wake_gateway.protocols.contexts import ModelContext
 from wake_gateway.protocols.http import JSON_TYPE, ErrorReply, Head, Problem, Reply, Unreadable
 
 MAX_TOOLS = 256
@@ -34,7 +35,15 @@ FRAMINGS = {
 }
 
 _LAST_STEPS = 4
+_STREAM_KEYS = frozenset(("stream", "stream_options"))
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
+
+
+class _Marked(msgspec.Struct, frozen=True, eq=False):
+    """The place of the latest message that holds its API's marker, and those before it."""
+
+    place: int
+    earlier: "_Marked | None"
 
 
 def listed_endpoint(method: str, host: str, path: str) -> Endpoint | None:
@@ -56,6 +65,33 @@ def significant_keys(api: ModelApi) -> frozenset[str]:
     return frozenset(key for key in ("model", *api.context_roles, *api.request_keys) if key.islower())
 
 
+def read_context(api: ModelApi, context: ModelContext) -> tuple[Json, Asked]:
+    """The members about streaming, and what the request asks. The next turn may share both: don't change them."""
+    if (history := context.history_key) is None:
+        return read_request(api, context.members)
+
+    def note(marked: _Marked | None, place: int) -> _Marked | None:
+        return _Marked(place, marked) if _is_marked(api, history, context.message(place)) else marked
+
+    marked = context.fold("marked", api, None, note)
+    others = {
+        key: bytes(text)
+        for key, text in context.members.items()
+        if key in api.request_keys or (key != history and _is_marked(api, key, text))
+    }
+
+    def read() -> tuple[Json, Asked]:
+        messages, each = [], marked
+        while each is not None:
+            messages.append(context.message(each.place))
+            each = each.earlier
+        members = others | ({history: b"[%b]" % b",".join(reversed(messages))} if messages else {})
+        request, asked = read_request(api, {key: Raw(text) for key, text in members.items()})
+        return {key: request[key] for key in request.keys() & _STREAM_KEYS}, asked
+
+    return context.remember("asked", (api, marked, others), read)
+
+
 def read_request(api: ModelApi, members: jsontext.Members) -> tuple[Json, Asked]:
     """The members that matter before the request is sent, and what they ask. A context is decoded only if need be."""
     request, is_unread = {}, False
@@ -63,9 +99,7 @@ def read_request(api: ModelApi, members: jsontext.Members) -> tuple[Json, Asked]
         if key in api.request_keys:
             if jsontext.is_crowded(text):
                 raise Unreadable(f"its {key} holds more than {jsontext.MAX_VALUES:,} values")
-        elif not (
-            api.marker and key in api.context_roles and (api.marker.search(text) or _ESCAPED_LETTER.search(text))
-        ):
+        elif not _is_marked(api, key, text):
             continue
         elif jsontext.is_crowded(text):
             is_unread = True
@@ -82,6 +116,10 @@ def read_request(api: ModelApi, members: jsontext.Members) -> tuple[Json, Asked]
     if len(asked.ids) > MAX_IDS:
         raise Unreadable(f"it names more than {MAX_IDS:,} stored items")
     return request, asked
+
+
+def _is_marked(api: ModelApi, key: str, text: Raw) -> bool:
+    return bool(api.marker and key in api.context_roles and (api.marker.search(text) or _ESCAPED_LETTER.search(text)))
 
 
 def with_members(body: bytes, members: jsontext.Members, added: Json) -> bytes:

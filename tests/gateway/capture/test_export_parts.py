@@ -17,7 +17,7 @@ from wake_gateway.capture.export.exporter import Exporter
 from wake_gateway.capture.payloads import context_payload, object_payload
 from wake_gateway.capture.spool.spool import Spool
 from wake_gateway.identity.service import Identity
-from wake_gateway.protocols import jsontext
+from wake_gateway.protocols.contexts import ModelContext
 
 pytestmark = pytest.mark.anyio
 
@@ -28,7 +28,7 @@ class Gateway:
         self.recorder = recording.Recorder(self.spool)
 
     async def record(self, context, agent="coder", is_finished=True):
-        payload = object_payload({"input": context_payload(context, jsontext.members(context, "it", frozenset()))})
+        payload = object_payload({"input": context_payload(ModelContext.read(context, frozenset()).divide())})
         self.recorder.record(make_event("proxy", None, {events.AGENT: agent}), payload, is_finished=is_finished)
         await asyncio.gather(*self.recorder.splitting)
         return json.loads(context)

@@ -16,7 +16,7 @@ from wake_gateway.capture.payloads import (
     withheld,
 )
 from wake_gateway.capture.splitting import MAX_PART_BYTES, Splitter, join
-from wake_gateway.protocols import jsontext
+from wake_gateway.protocols.contexts import ModelContext
 
 KEY = "ghp_" + "Q7x" * 12
 LIMIT = 32 << 10
@@ -35,7 +35,7 @@ def text_of(payload):
 
 
 def context_of(body, limit=None):
-    return context_payload(body, jsontext.members(body, "it", frozenset()), limit)
+    return context_payload(ModelContext.read(body, frozenset()).divide(), limit)
 
 
 @given(values, st.booleans(), st.sampled_from([None, 1]))

@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Raw
 
 from wake_gateway.core.context import RequestContext
+from wake_gateway.core.gateway import Gateway
 from wake_gateway.core.handlers.a2a.handler import A2aHandler
 from wake_gateway.core.handlers.base import ProtocolHandler
 from wake_gateway.core.handlers.mcp.handler import McpHandler
-from wake_gateway.core.handlers.mcp.sessions import Sessions
 from wake_gateway.core.handlers.model import ModelHandler
 from wake_gateway.core.handlers.web import WebHandler
 from wake_gateway.protocols import a2a, jsonrpc, jsontext, mcp
@@ -20,7 +20,7 @@ _SNIFFED_BYTES = 4096
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7][0-9a-f]")
 
 
-def handler_for(context: RequestContext, sessions: Sessions, body: bytes = b"") -> ProtocolHandler:
+def handler_for(context: RequestContext, gateway: Gateway, body: bytes = b"") -> ProtocolHandler:
     """A route's kind decides. With an `http_tool`, the request must show its protocol: ask again with `body`."""
     kind = context.route.kind
     if context.http_tool is not None and kind != "model":
@@ -29,10 +29,10 @@ def handler_for(context: RequestContext, sessions: Sessions, body: bytes = b"") 
         if kind == "a2a" and context.receiver is None:
             context.receiver = context.route.site.host
     if kind == "mcp":
-        return McpHandler(context, sessions)
+        return McpHandler(context, gateway.sessions)
     if kind == "a2a":
         return A2aHandler(context)
-    return ModelHandler(context) if kind == "model" else WebHandler(context)
+    return ModelHandler(context, gateway.contexts) if kind == "model" else WebHandler(context)
 
 
 def _protocol_of(context: RequestContext, body: bytes) -> str:

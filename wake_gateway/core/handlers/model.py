@@ -17,6 +17,7 @@ from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.brake.spend import demands
 from wake_gateway.capture.events import label
 from wake_gateway.capture.payloads import NULL, Payload, context_payload
+from wake_gateway.capture.recent_contexts import RecentContexts
 from wake_gateway.core import request_checks
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.base import ProtocolHandler, failure_payload
@@ -26,6 +27,7 @@ from wake_gateway.core.handlers.model_reply import ModelReply
 from wake_gateway.core.handlers.model_storage import ModelStorage
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.protocols import jsontext, models, sse
+from wake_gateway.protocols.contexts import ModelContext
 from wake_gateway.protocols.http import MAX_BODY_BYTES, ErrorReply, Fields, NotServed, Problem, is_json_type
 from wake_gateway.protocols.sse import Splitter, SseEvent
 
@@ -45,6 +47,7 @@ class ModelHandler(ProtocolHandler):
     _origins: dict[str, None]
     _endpoint: Endpoint | None = None
     _members: jsontext.Members = {}  # noqa: RUF012 (it is replaced, never changed)
+    _sent: ModelContext | None = None
     _asked = _NOTHING
     _model: str | None = None
     _request = b""
@@ -56,6 +59,10 @@ class ModelHandler(ProtocolHandler):
     _framing: Framing | None = None
     _usage_option: Json | None = None
     _unchanged: Outgoing | None = None
+
+    def __init__(self, context: RequestContext, contexts: RecentContexts) -> None:
+        super().__init__(context)
+        self._contexts = contexts
 
     def read(self, body: bytes) -> None:
         context, self._request, self._origins = self.context, body, {}
@@ -80,10 +87,10 @@ class ModelHandler(ProtocolHandler):
         context, api, request = self.context, self._api, dict[str, object]()
         if body or (context.head.method == "POST" and endpoint.use is not Use.STORED):
             request_checks.require_utf8_label(context.head)
-            jsontext.require_utf8(body)
-            self._members = jsontext.members(body, "its body", models.significant_keys(api))
+            self._sent = self._contexts.read(context.caller.name, body, models.significant_keys(api))
+            self._members = self._sent.members
             # Counting tokens runs no tool, but the stored ids that it names must still be the caller's.
-            request, self._asked = models.read_request(api, self._members)
+            request, self._asked = models.read_context(api, self._sent)
             if endpoint.use in (Use.FREE, Use.EMBEDDING):
                 self._asked = Asked(ids=self._asked.ids)
         asked, model = self._asked, endpoint.model or jsontext.value_of(self._members.get("model"))
@@ -143,7 +150,7 @@ class ModelHandler(ProtocolHandler):
         if self._usage_option is not None:
             changed = models.with_members(body, self._members, self._usage_option)
             self._unchanged, outgoing = outgoing, msgspec.structs.replace(outgoing, body=changed)
-        self._request, self._members = b"", {}
+        self._request, self._members, self._sent = b"", {}, None
         return outgoing
 
     def _draft(self) -> Event:
@@ -286,7 +293,7 @@ class ModelHandler(ProtocolHandler):
         return reply.usage(endpoint.use, self._input_estimate)
 
     def _input_payload(self, limit: int | None) -> Payload:
-        return context_payload(self._request, self._members, limit)
+        return context_payload(self._sent or ModelContext(self._request, {}), limit)
 
 
 def _origin(tool: str) -> str:
