@@ -12,7 +12,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.ports import PATIENCE, wait_for
+from tests.support.ports import PATIENCE, free_port, wait_for
 
 QUIET = [
     "--disable-gpu",
@@ -99,3 +99,23 @@ def visit(browser, link, **options):
         page.goto(link)
         yield page
     assert not faults
+
+
+def go(page, view):
+    page.goto(f"{page.url[: page.url.index('/', len('http://'))]}/#/{view}")
+
+
+def press(within, name):
+    within.get_by_role("button", name=name, exact=True).click()
+
+
+def poll(page):
+    """Has the page ask again now, as it does when its tab comes back, and not after its pause."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def without_gateway(history):
+    """Points a made-up log's wake.toml at ports on which nothing listens."""
+    ports = f'[gateway]\ncontrol_listen = "127.0.0.1:{free_port()}"\n[collector]\nlisten = "127.0.0.1:{free_port()}"\n'
+    history.config.write_text(history.config.read_text() + ports)
+    return history

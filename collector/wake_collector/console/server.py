@@ -86,7 +86,7 @@ def _page_handler() -> Handler:
 
 
 def _handler(method: Callable[[Any], Awaitable[object]]) -> Handler:
-    """The request's query or body becomes the type of `method`'s one parameter."""
+    """The request's query or body becomes the type of `method`'s one parameter. Bytes are sent as they are."""
     kind = next(iter(typing.get_type_hints(method).values()))
 
     async def handle(request: web.Request) -> web.Response:
@@ -102,6 +102,8 @@ def _handler(method: Callable[[Any], Awaitable[object]]) -> Handler:
         except (WakeError, OSError) as error:
             status = 404 if isinstance(error, NoSuchEvent) else 503 if isinstance(error, GatewayUnreachable) else 409
             result = {"error": str(error)}
+        if isinstance(result, bytes):
+            return web.Response(body=result, content_type="application/octet-stream")
         # Unlike msgspec, json writes the halves of surrogate pairs that a payload may hold.
         return web.Response(
             text=json.dumps(msgspec.to_builtins(result)), status=status, content_type="application/json"

@@ -22,6 +22,13 @@ export function ask(name, query = {}, signal) {
   return send(`/api/${name}?${parameters(query)}`, { signal });
 }
 
+/** Saves the bytes that an endpoint answers with, as a file. */
+export async function download(file, name, query) {
+  const href = URL.createObjectURL(await send(`/api/${name}?${parameters(query)}`, {}));
+  Object.assign(document.createElement("a"), { href, download: file }).click();
+  URL.revokeObjectURL(href);
+}
+
 export async function order(name, body) {
   try {
     return await send(`/api/${name}`, { method: "POST", body: JSON.stringify(body) });
@@ -36,55 +43,57 @@ export function parameters(query) {
 }
 
 async function send(url, options) {
-  let reply, text;
+  let reply, body;
   const token = localStorage.getItem("token");
   try {
     reply = await fetch(url, { ...options, headers: { authorization: `Bearer ${token}` } });
-    text = await reply.text();
+    body = await (reply.headers.get("content-type") === "application/octet-stream" ? reply.blob() : reply.text());
   } catch (error) {
     if (options.signal?.aborted) throw error;
     setLink("closed");
     throw new Failure("wake ui doesn't answer", 0);
   }
   setLink(reply.status === 401 ? "locked" : "open");
-  if (reply.ok) return JSON.parse(text);
-  throw new Failure(text.startsWith("{") ? JSON.parse(text).error : text, reply.status);
+  if (reply.ok) return body instanceof Blob ? body : JSON.parse(body);
+  throw new Failure(body.startsWith("{") ? JSON.parse(body).error : body, reply.status);
 }
 
 function setLink(link) {
   if (link === state.link) return;
   state.link = link;
-  if (link !== "open") state.brake = state.log = null;
+  if (link !== "open") for (const name of Object.keys(asked)) state[name] = null;
   changes.dispatchEvent(new Event("state"));
 }
 
-const asked = { brake: 0, log: 0 };
+const asked = {};
 
 async function learn(name) {
-  const turn = ++asked[name];
+  const turn = (asked[name] = (asked[name] ?? 0) + 1);
   const answer = await ask(name).catch(() => null);
   // An answer from before a halt may arrive after one from after it.
   if (turn === asked[name]) state[name] = answer;
   changes.dispatchEvent(new Event("state"));
 }
 
-/** Runs `step` now, and again after each pause or order, until `signal` aborts. A hidden tab rests. */
-export async function repeat(step, signal) {
+/** Runs `step` now, and again after each pause or order, until `signal` aborts. A hidden tab rests by default. */
+export async function repeat(step, signal, { whileHidden = false } = {}) {
   while (!signal?.aborted) {
     const done = new AbortController();
     const woken = Promise.withResolvers();
     changes.addEventListener("order", woken.resolve, done);
     await step();
     document.addEventListener("visibilitychange", woken.resolve, done);
-    if (!document.hidden) setTimeout(woken.resolve, POLL_MS);
+    if (whileHidden || !document.hidden) setTimeout(woken.resolve, POLL_MS);
     await woken.promise;
     done.abort();
   }
 }
 
-export function watch() {
+/** Keeps `state` up to date: the brake, the log, and the endpoints in `always`. */
+export function watch(always) {
   repeat(() => learn("brake"));
   repeat(() => learn("log"));
+  for (const name of always) repeat(() => learn(name), null, { whileHidden: true });
 }
 
 export function onState(draw, signal) {

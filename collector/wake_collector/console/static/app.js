@@ -3,24 +3,9 @@
 import { changes, onState, redeem, state, watch } from "./api.js";
 import { h, patch, put } from "./dom.js";
 import { empty, link } from "./parts.js";
-import { banners, sidebar, VIEWS } from "./shell.js";
-import { brakeView } from "./views/brake.js";
-import { eventsView } from "./views/events.js";
-import { findingsView } from "./views/findings.js";
-import { fleetView } from "./views/fleet.js";
-import { logView } from "./views/log.js";
-import { traceView } from "./views/trace.js";
-
-const ROUTES = new Map([
-  ["fleet", fleetView],
-  ["events", eventsView],
-  ["event", traceView("why")],
-  ["blast", traceView("blast")],
-  ["origin", traceView("origin")],
-  ["brake", brakeView],
-  ["findings", findingsView],
-  ["log", logView],
-]);
+import { keepPlace } from "./place.js";
+import { banners, sidebar, tabTitle } from "./shell.js";
+import { LISTED, VIEWS } from "./views.js";
 
 const main = document.querySelector("main");
 let leaving = new AbortController();
@@ -30,24 +15,26 @@ async function show() {
   leaving.abort();
   const { signal } = (leaving = new AbortController());
   const [, named, search] = location.hash.match(/^#\/(\w+)\??(.*)$/) ?? [];
-  const name = ROUTES.has(named) ? named : "fleet";
+  const view = VIEWS.find((each) => each.name === named) ?? VIEWS[0];
   const { ticket, ...query } = Object.fromEntries(new URLSearchParams(search));
   if (ticket) {
-    history.replaceState(null, "", link(name, query));
+    history.replaceState(null, "", link(view.name, query));
     await redeem(ticket).catch(() => {});
     changes.dispatchEvent(new Event("order"));
   }
-  const section = Object.hasOwn(VIEWS, name) ? name : "events";
-  document.title = `${VIEWS[section]} · Wake`;
+  if (signal.aborted) return;
+  const section = LISTED.find((each) => each.name === (view.under ?? view.name));
   document.body.classList.toggle("locked", isLocked);
   onState(() => {
+    document.title = tabTitle(section);
     patch(document.querySelector("#side"), sidebar(section));
     patch(document.querySelector("#banners"), banners());
   }, signal);
   const root = h(".view");
   put(main, root);
+  keepPlace(root, signal);
   if (isLocked) put(root, locked());
-  else ROUTES.get(name)(root, query, signal);
+  else view.show(root, query, signal);
 }
 
 function locked() {
@@ -57,10 +44,10 @@ function locked() {
 }
 
 function onKey(event) {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, select, dialog")) return;
-  const view = Object.keys(VIEWS)[event.key - 1];
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, textarea, select, dialog")) return;
+  const view = LISTED[event.key - 1];
   if (view) {
-    location.hash = link(view);
+    location.hash = link(view.name);
   } else if (event.key === "/") {
     event.preventDefault();
     const search = main.querySelector("input[type=search]");
@@ -76,7 +63,6 @@ document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
 addEventListener("keydown", onKey);
 addEventListener("hashchange", () => {
   main.focus();
-  main.scrollTo(0, 0);
   show();
 });
 changes.addEventListener("state", () => {
@@ -85,4 +71,4 @@ changes.addEventListener("state", () => {
   show();
 });
 await show();
-watch();
+watch(VIEWS.flatMap((view) => view.watches ?? []));

@@ -30,6 +30,8 @@ const PATHS = {
   plus: "M12 5v14M5 12h14",
   minus: "M5 12h14",
   fit: "M4 9V4h5M20 9V4h-5M4 15v5h5M20 15v5h-5",
+  up: "M6 15l6-6 6 6",
+  down: "M6 9l6 6 6-6",
   close: "M6 6l12 12M18 6 6 18",
   layers: "M12 4 3 9l9 5 9-5zM3 14.5l9 5 9-5",
 };

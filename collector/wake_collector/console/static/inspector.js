@@ -20,8 +20,8 @@ import {
   shortRef,
   waiting,
 } from "./parts.js";
+import { textView } from "./text.js";
 
-const FIRST_CHARACTERS = 1500;
 const SHORTEST_MARK = 4;
 const MOST_MARKS = 40;
 const RELATIONS = {
@@ -161,18 +161,11 @@ function marksOf(quotes) {
 }
 
 function value(text, marks) {
-  const marked = (part) => (marks ? part.split(marks).map((piece, at) => (at % 2 ? h("mark", piece) : piece)) : part);
-  const element = h("span.text", marked(text.slice(0, FIRST_CHARACTERS)));
-  if (text.length > FIRST_CHARACTERS) {
-    element.append(
-      button(
-        "small",
-        () => element.replaceWith(h("span.text", marked(text))),
-        `Show all ${counted(text.length, "character")}`,
-      ),
-    );
-  }
-  return element;
+  const found = marks ? [...text.matchAll(new RegExp(marks, "g"))] : [];
+  return textView(
+    text,
+    found.map((each) => [each.index, each.index + each[0].length]),
+  );
 }
 
 function record(detail, { origins }, isRoot) {

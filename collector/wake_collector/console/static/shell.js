@@ -5,28 +5,27 @@ import { h } from "./dom.js";
 import { icon } from "./icons.js";
 import { confirmHalt } from "./orders.js";
 import { button, link, notice, number, prose } from "./parts.js";
+import { LISTED } from "./views.js";
 import { verdict } from "./views/log.js";
 
-export const VIEWS = { fleet: "Fleet", events: "Events", brake: "Brake", findings: "Findings", log: "Log" };
+export function tabTitle(current) {
+  const urgent = LISTED.reduce((sum, view) => sum + ((view.isUrgent && view.count()) || 0), 0);
+  return `${urgent ? `(${number(urgent)}) ` : ""}${current.title} · Wake`;
+}
 
 export function sidebar(current) {
-  const { brake, log } = state;
-  const counts = {
-    brake: (brake?.halts.value?.length ?? 0) + (brake?.quarantines.value?.length ?? 0),
-    findings: log?.audit.last?.findings,
-  };
-  const entries = Object.entries(VIEWS).map(([name, title], at) =>
+  const entries = LISTED.map(({ name, title, count, tone }, at) =>
     h(
       "a",
       {
         href: link(name),
-        "aria-current": name === current && "page",
+        "aria-current": name === current.name && "page",
         "aria-keyshortcuts": at + 1,
         title: `${title} (${at + 1})`,
       },
       icon(name),
       h("span.title", title),
-      counts[name] > 0 && h("span.count", { class: name === "brake" ? "bad" : "warn" }, number(counts[name])),
+      count?.() > 0 && h("span.count", { class: tone }, number(count())),
     ),
   );
   const { tone, word } = verdict();

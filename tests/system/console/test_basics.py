@@ -6,9 +6,9 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.console import Console, chromium, visit
+from tests.support.console import Console, go, press, visit, without_gateway
 from tests.support.history import History, id_of
-from tests.support.ports import PATIENCE, free_port
+from tests.support.ports import PATIENCE
 from tests.support.split_history import SplitHistory
 from tests.support.stack import Stack
 from tests.support.upstream import Upstream, echo, tool_call
@@ -18,20 +18,9 @@ MARKUP = '<img src=x onerror=alert(1)><script>alert(2)</script>"><b id=planted>'
 ATTACKER_ACCOUNT = "GB33BUKB20201555555555"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
 @pytest.fixture
 def history(tmp_path):
-    """A log with no gateway or collector beside it."""
-    history = History(tmp_path)
-    history.config.write_text(
-        f'[gateway]\ncontrol_listen = "127.0.0.1:{free_port()}"\n[collector]\nlisten = "127.0.0.1:{free_port()}"\n'
-    )
-    return history
+    return without_gateway(History(tmp_path))
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +46,6 @@ def page(browser, stack):
 def call(stack, agent, tool="lookup", **arguments):
     with stack.client(agent) as client:
         return client.post("/mcp/bank", json=tool_call(tool, arguments))
-
-
-def go(page, view):
-    page.goto(f"{page.url.partition('#')[0]}#/{view}")
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
 
 
 def test_the_demos_wrong_payment_is_traced_to_the_page_and_billing_is_halted(browser, tmp_path):
