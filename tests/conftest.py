@@ -34,9 +34,13 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests go to one worker, which starts its stack once, and so do all that need S3. Slow ones go first."""
+    """A file's tests go to one worker, which starts its stack once, and so do all that need S3 or the browser.
+
+    Slow ones go first.
+    """
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("s3" if "s3" in item.fixturenames else item.nodeid.partition("::")[0]))
+        shared = next((name for name in ("s3", "browser") if name in item.fixturenames), None)
+        item.add_marker(pytest.mark.xdist_group(shared or item.nodeid.partition("::")[0]))
     items.sort(key=lambda item: ("s3" not in item.fixturenames, not item.nodeid.startswith(SLOW_FOLDERS)))
 
 
