@@ -9,7 +9,7 @@ import msgspec
 from wake_gateway.config.file import Config, load_config
 from wake_gateway.config.toml import ConfigError, UnsetVariable
 
-_RELOADED_LIMITS = ("agent_calls_per_second", "agent_open_calls", "max_buffer_bytes", "drain")
+_RELOADED_LIMITS = ("agent_calls_per_second", "agent_open_calls", "max_buffer_bytes", "max_servers", "drain")
 _RELOADED_NETWORK = ("public_url", "allow_hosts", "allow_browsers", "outbound_proxy")
 _RELOADED = {f"gateway.{key}" for key in (*_RELOADED_LIMITS, *_RELOADED_NETWORK)}
 _FIXED_TABLES = ("data_dir", "gateway", "collector", "spool", "log", "state")

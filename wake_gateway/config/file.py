@@ -4,7 +4,9 @@ import json
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -21,8 +23,12 @@ from wake_gateway.config.values import Address, Section
 
 ROUTES_VARIABLE = "WAKE_UP_ROUTES"
 """How `wake up` hands its gateway the routes that were given for one run."""
+SECRETS_FILE = "secrets.toml"
+UNKNOWN_UPSTREAM = "https://unknown.invalid/"
+"""What a command that serves no route takes for an upstream whose variable it lacks."""
 
-_ROUTE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
+_SERVED_KEYS = ("upstream", "headers", "proxy", "command", "env", "cwd")
+ROUTE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
 
 
 class Settings(Section, frozen=True):
@@ -66,7 +72,7 @@ class Settings(Section, frozen=True):
         check_limits(self.limits, self.routes, [name for name, route in self.routes.items() if route.kind == "model"])
         check_breakers(self.breakers, self.routes)
         for name in self.routes:
-            if not _ROUTE_NAME.fullmatch(name):
+            if not ROUTE_NAME.fullmatch(name):
                 raise ValueError(f"routes: {name!r} goes in a URL, so it may hold only letters, digits, - _ and .")
 
 
@@ -90,20 +96,19 @@ def find_config(given: str | Path | None = None) -> Path:
 
 
 def load_config(given: str | Path | None = None, *, serving: bool = False) -> Config:
-    """Routes' secrets are expanded only with `serving`, so that halting an agent never needs an API key."""
+    """Routes' variables must be set only with `serving`, so that halting an agent never needs an API key."""
     path = find_config(given)
     if not path.exists():
         raise ConfigError(f"there is no {path}. Run `wake init` to make one, or name another with --config")
-    table = read_table(path)
-    routes = table.setdefault("routes", {})
+    return config_from(read_table(path), path, serving=serving)
+
+
+def config_from(table: dict[str, Any], path: Path, *, serving: bool = False) -> Config:
+    """Takes `table` apart as it reads it."""
+    routes = table.pop("routes", {})
     if serving and isinstance(routes, dict):
         for name, given in json.loads(os.environ.get(ROUTES_VARIABLE, "{}")).items():
             routes[name] = routes.get(name, {}) | given
-    if not serving and isinstance(routes, dict):
-        for route in routes.values():
-            if isinstance(route, dict):
-                route.pop("headers", None)
-                route.pop("proxy", None)
     if not serving and isinstance(gateway := table.get("gateway"), dict) and "${" in str(gateway.get("outbound_proxy")):
         # It may hold a password, and the only other command that needs it is `wake collector`.
         with suppress(ConfigError):
@@ -119,5 +124,38 @@ def load_config(given: str | Path | None = None, *, serving: bool = False) -> Co
     table = expand_variables(table, str(path))
     if url is not None:
         table["state"]["url"] = url
+    home = path.parent / Path(str(table.get("data_dir", ".wake"))).expanduser()
+    table["routes"] = _expand_routes(routes, path, home, serving) if isinstance(routes, dict) else routes
     settings = convert(table, Settings, str(path), path.parent)
     return Config(path=path, **msgspec.structs.asdict(settings))
+
+
+def read_secrets(home: Path) -> dict[str, str]:
+    """The values that routes' variables have where the environment gives none."""
+    if not (path := home / SECRETS_FILE).exists():
+        return {}
+    secrets = read_table(path)
+    for name, value in secrets.items():
+        if not isinstance(value, str):
+            raise ConfigError(f"{path}: {name}: expected a quoted string")
+    return secrets
+
+
+def _expand_routes(routes: dict[str, Any], path: Path, home: Path, serving: bool) -> dict[str, Any]:
+    variables = dict(os.environ)
+    with suppress(*() if serving else (ConfigError, OSError)):
+        variables = read_secrets(home) | variables
+    expand = partial(expand_variables, source=str(path), variables=variables)
+    expanded = {}
+    for name, route in routes.items():
+        optional: dict[str, Any] = {}
+        if isinstance(route, dict) and "command" in route:
+            route.setdefault("cwd", ".")
+        if isinstance(route, dict) and not serving:
+            optional = {key: route.pop(key) for key in _SERVED_KEYS if key in route}
+            optional = expand({key: optional[key] for key in optional.keys() - {"headers", "proxy"}}, is_strict=False)
+            if "${" in str(optional.get("upstream")):
+                optional["upstream"] = UNKNOWN_UPSTREAM
+        route = expand(route, key=f"routes.{name}")
+        expanded[name] = route | optional if optional else route
+    return expanded

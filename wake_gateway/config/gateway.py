@@ -19,6 +19,8 @@ from wake_gateway.config.values import (
 )
 
 MIN_BUFFER_BYTES = 1 << 20
+AGENT_SERVER_SHARES = 4
+"""One agent may run one in this many of `max_servers`."""
 AWS_SIGNATURE_HEADERS = frozenset(("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256"))
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
@@ -46,6 +48,7 @@ class GatewaySettings(Listening, frozen=True):
     agent_calls_per_second: Positive = 1000
     agent_open_calls: Positive = 4000
     max_buffer_bytes: Annotated[int, msgspec.Meta(ge=MIN_BUFFER_BYTES)] = 768 << 20
+    max_servers: Annotated[int, msgspec.Meta(ge=AGENT_SERVER_SHARES)] = 256
 
     def __post_init__(self) -> None:
         if self.public_url is not None:
@@ -72,7 +75,8 @@ class RouteSettings(Section, frozen=True):
     """One [routes.NAME] table."""
 
     kind: Literal["mcp", "a2a", "model"]
-    upstream: str
+    upstream: str = ""
+    """Empty for a stdio server, which has a `command`."""
     agent: Name | None = None
     callers: tuple[Name, ...] | None = None
     payloads: bool = True
@@ -83,11 +87,15 @@ class RouteSettings(Section, frozen=True):
     spiffe_id: Name | None = None
     proxy: str | bool | None = None
     aws_region: str | None = None
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}  # noqa: RUF012
+    cwd: Path | None = None
+    """`load_config` gives a stdio server the folder of wake.toml by default."""
+    timeout: Duration | None = None
+    idle_timeout: Duration | None = None
 
     def __post_init__(self) -> None:
-        check_url("upstream", self.upstream, "http://127.0.0.1:7001/mcp")
-        if (self.ca or self.spiffe_id) and not self.upstream.lower().startswith("https:"):
-            raise ValueError("ca and spiffe_id check a TLS upstream, so upstream must start with https://")
+        self._check_command() if self.command else self._check_upstream()
         if self.agent is not None and self.kind != "a2a":
             raise ValueError("agent names the receiver on an a2a route, and means nothing on this one")
         if self.aws_region is not None:
@@ -103,6 +111,36 @@ class RouteSettings(Section, frozen=True):
             if "*" in caller or caller != caller.strip():
                 raise ValueError(f"callers: {caller!r} is not an agent's name. A name covers its sub-agents too")
         self._check_headers()
+
+    @property
+    def destination(self) -> str:
+        """Where the route leads, without the query or the arguments, which may hold a secret."""
+        return self.command[0] if self.command else self.upstream.partition("?")[0]
+
+    def _check_upstream(self) -> None:
+        if not self.upstream:
+            raise ValueError("missing key upstream, which is the server's URL, or else command, for a stdio server")
+        check_url("upstream", self.upstream, "http://127.0.0.1:7001/mcp")
+        if (self.ca or self.spiffe_id) and not self.upstream.lower().startswith("https:"):
+            raise ValueError("ca and spiffe_id check a TLS upstream, so upstream must start with https://")
+        if key := self._first_set("env", "cwd", "timeout", "idle_timeout"):
+            raise ValueError(f"{key} is for a stdio server's command, and means nothing on a route with an upstream")
+
+    def _check_command(self) -> None:
+        if self.kind != "mcp":
+            raise ValueError('command runs an MCP server, so it needs kind = "mcp"')
+        if key := self._first_set("upstream", "headers", "paths", "ca", "spiffe_id", "proxy"):
+            raise ValueError(f"{key} is for a server on HTTP, and means nothing on a route with a command")
+        if not self.command[0].strip():
+            raise ValueError('command starts with the program, as in ["npx", "-y", "PACKAGE"]')
+        if any("\0" in each for each in (*self.command, *self.env, *self.env.values())):
+            raise ValueError("command and env can't hold a NUL character")
+        for name in self.env:
+            if not name or "=" in name:
+                raise ValueError('env: a name is empty or holds "=". Write each as NAME = "value"')
+
+    def _first_set(self, *keys: str) -> str | None:
+        return next((key for key in keys if getattr(self, key)), None)
 
     def _check_signing(self, region: str) -> None:
         if self.kind != "model":

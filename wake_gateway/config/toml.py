@@ -7,7 +7,7 @@ import tomllib
 import types
 import typing
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from wake_collector.errors import WakeError
 
 MAX_FILE_BYTES = 8 << 20
 
-_VARIABLE = re.compile(r"\$\{([^}]*)\}")
+VARIABLE = re.compile(r"\$\{([^}]{0,1024}?)(?::-((?:\$\{\w+\}|[^}]){0,8192}+))?\}")
+"""`${NAME}` or `${NAME:-default}`. The default may itself use a `${NAME}`."""
 _PLACE = re.compile(r"at line (\d+), column (\d+)")
 _TOML_WORDS = {"object": "a table", "array": "a list", "str": "a quoted string", "int": "a whole number"} | {
     "bool": "true or false",
@@ -37,34 +38,56 @@ class UnsetVariable(ConfigError):
         self.use, self.hint = use, hint
 
 
-def read_table(path: Path) -> dict[str, Any]:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        text = data.decode("utf-8-sig")
-        return tomllib.loads(text)
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise ConfigError(f"{path} is larger than {limit >> 20} MiB")
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}{_lookalike(text, str(error))}") from None
 
 
-def expand_variables(value: Any, source: str, key: str = "", escape: Callable[[str], str] = str) -> Any:
-    """`value` with each `${VARIABLE}` in its strings replaced from the environment. `escape` is for one string."""
-    if isinstance(value, dict):
-        return {name: expand_variables(item, source, _join(key, name)) for name, item in value.items()}
-    if isinstance(value, list):
-        return [expand_variables(item, source, f"{key}[{index}]") for index, item in enumerate(value)]
-    if not isinstance(value, str):
-        return value
-    for name in _VARIABLE.findall(value):
-        if name not in os.environ:
-            raise UnsetVariable(f"{source}: {key} uses ${{{name}}}", _suggestion(name, list(os.environ)))
-    return _VARIABLE.sub(lambda match: escape(os.environ[match[1]]), value)
+def expand_variables(
+    value: Any,
+    source: str,
+    key: str = "",
+    escape: Callable[[str], str] = str,
+    *,
+    variables: Mapping[str, str] = os.environ,
+    is_strict: bool = True,
+) -> Any:
+    """`value` with each `${VARIABLE}` in its strings replaced. Unless `is_strict`, an unset one stays as written."""
+
+    def expand(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: expand(item, _join(key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [expand(item, f"{key}[{index}]") for index, item in enumerate(value)]
+        return VARIABLE.sub(lambda match: replace(match, key), value) if isinstance(value, str) else value
+
+    def replace(match: re.Match[str], key: str) -> str:
+        name, default = match.groups()
+        if default is not None and not variables.get(name):
+            return str(expand(default, key))
+        if name in variables:
+            return escape(variables[name])
+        if is_strict:
+            raise UnsetVariable(f"{source}: {key} uses ${{{name}}}", _suggestion(name, list(variables)))
+        return match[0]
+
+    return expand(value, key)
 
 
 def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path = Path()) -> T:

@@ -9,10 +9,13 @@ import msgspec
 
 from wake_gateway.config.gateway import AWS_SIGNATURE_HEADERS, RouteSettings, proxy_for
 from wake_gateway.config.values import is_loopback
+from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols.http import HOP_HEADERS, Fields
 from wake_gateway.protocols.paths import beneath, normal_path
 
 CACHED_HOSTS = 4096
+STDIO = "stdio"
+"""The scheme of a route that runs a command. No URL leads to its site."""
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 # Some servers let these override the method or the path that Wake checked.
@@ -104,6 +107,8 @@ class Outgoing(msgspec.Struct, frozen=True):
     target: str
     fields: Fields
     body: bytes
+    caller: Caller | None = None
+    """None for a request that the gateway makes in nobody's name."""
 
 
 class Routes:
@@ -118,7 +123,8 @@ class Routes:
         self.by_prefix = {route.prefix: route for route in routes}
         self._by_site: dict[Site, list[Route]] = {}
         for route in sorted(routes, key=lambda route: -len(route.path.rstrip("/"))):
-            self._by_site.setdefault(route.site, []).append(route)
+            if route.site.scheme != STDIO:
+                self._by_site.setdefault(route.site, []).append(route)
 
     def named_in(self, path: str) -> tuple[Route, str] | None:
         """The route of a path on the route listener, and the rest of the path as it was spelt."""
@@ -171,7 +177,8 @@ def _host_of(route: Route) -> str:
 
 
 def _configured_route(name: str, settings: RouteSettings, outbound_proxy: str | None) -> Route:
-    site, parts = Site.of(settings.upstream), urlsplit(settings.upstream)
+    parts = urlsplit(settings.upstream)
+    site = Site(STDIO, name, 0) if settings.command else Site.of(settings.upstream)
     added = [(header.lower().encode(), value.strip().encode()) for header, value in settings.headers.items()]
     proxy = proxy_for(site.host, outbound_proxy) if settings.proxy in (None, True) else settings.proxy
     signed = {header.encode() for header in AWS_SIGNATURE_HEADERS if settings.aws_region}
