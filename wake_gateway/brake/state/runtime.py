@@ -49,6 +49,7 @@ class Namespace(StrEnum):
     PROCESSES = "processes"
     TOOLS = "tools"
     OWNERS = "owners"
+    OPEN_CALLS = "open"
     APPROVALS = "approvals"
     APPROVAL_CONTENTS = "asked"
 
