@@ -36,6 +36,7 @@ from wake_gateway.brake.tools.pinning import Pinning
 from wake_gateway.brake.tracking.agents import AgentRegistry
 from wake_gateway.brake.tracking.budgets import Budgets
 from wake_gateway.brake.tracking.misrouted import MisroutedPosts
+from wake_gateway.brake.tracking.open_calls import SHARE_SECONDS, OpenCalls
 from wake_gateway.brake.tracking.origins import LocalOrigins, SharedOrigins
 from wake_gateway.brake.tracking.owners import Owners
 from wake_gateway.brake.tracking.sdk_processes import SdkProcesses
@@ -75,6 +76,7 @@ class Brake:
         self.tool_access = ToolAccess(config)
         self.pinning = Pinning(self.tool_access, self.replica, self.journal, self.notices)
         self.misrouted = MisroutedPosts(store)
+        self.open_calls = OpenCalls(self.replica)
         self._owners = Owners(store, self._rows)
         self._budgets = Budgets(store)
         self.meter = Meter(store, config, self.notices, self._background.warn)
@@ -102,6 +104,7 @@ class Brake:
         if not store.is_exclusive:
             work.repeat(URGENT_SECONDS, agents.sync, after=agents.sync_soon)
             work.repeat(replica.poll_seconds, agents.sync)
+            work.repeat(SHARE_SECONDS, self.open_calls.share)
 
     async def stop(self) -> None:
         """Cuts whatever is still in progress, since no halt could reach it afterwards."""
@@ -123,7 +126,7 @@ class Brake:
         self.tools.routes = config.routes
         self.notices.configure(config)
         self.tool_access.configure(config)
-        self.replica.policy = policy_of(config)
+        self.config, self.replica.policy = config, policy_of(config)
         self.replica.rebuild(rules)
 
     def problems(self) -> list[str]:

@@ -12,6 +12,7 @@ import msgspec
 
 from wake_gateway.config.brake import FlowSettings, Rule, StateSettings, check_rules
 from wake_gateway.config.collector import CollectorSettings, LogSettings, RedactSettings, SpoolSettings
+from wake_gateway.config.console import ConsoleSettings
 from wake_gateway.config.gateway import GatewaySettings, RouteSettings
 from wake_gateway.config.identity import AgentSettings, IdentitySettings
 from wake_gateway.config.policies.approvals import ApprovalSettings
@@ -39,6 +40,7 @@ class Settings(Section, frozen=True):
     collector: CollectorSettings = CollectorSettings()
     spool: SpoolSettings = SpoolSettings()
     log: LogSettings = LogSettings()
+    console: ConsoleSettings = ConsoleSettings()
     redact: RedactSettings = RedactSettings()
     identity: IdentitySettings = IdentitySettings()
     agents: dict[str, AgentSettings] = {}  # noqa: RUF012 (msgspec copies it)

@@ -4,13 +4,14 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
-from time import perf_counter
+from time import perf_counter, time
 
 from wake_collector.errors import WakeError
 from wake_gateway.brake.approvals.request import ApprovalRequest
 from wake_gateway.brake.approvals.service import denial_while, unaskable
 from wake_gateway.brake.policy.verdict import Ask, Call, Denial, Reserved, Verdict
 from wake_gateway.brake.state.database import StateError
+from wake_gateway.brake.tracking.open_calls import Stage
 from wake_gateway.core import bodies, cors, discovery, metrics
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.gateway import UNSENT, Gateway
@@ -66,7 +67,7 @@ class Exchange:
 
     __slots__ = (
         *("_body", "_cors", "_downstream", "_gateway", "_handler", "_is_counted", "_is_read", "_memory", "_mode"),
-        *("_outgoing", "_peer", "_redirects", "_reserved", "_unanswered"),
+        *("_outgoing", "_peer", "_redirects", "_reserved", "_since", "_unanswered"),
         *("caller", "head", "is_begun", "is_over", "waits"),
     )
 
@@ -77,7 +78,7 @@ class Exchange:
         self.is_begun = self.is_over = False
         self.waits: list[Future[None]] = []
         self._gateway = gateway
-        self._peer = peer
+        self._peer, self._since = peer, time()
         self._downstream = downstream
         self._memory = Reservation(gateway.shares)
         self._cors = cors.reply_fields(head, gateway.router.browsers) if gateway.router.browsers else []
@@ -112,6 +113,18 @@ class Exchange:
     def needs_body(self) -> bool:
         """Whether `decide` should wait for the rest of the request."""
         return not self.is_over and (self.refusal is None or self._body.size <= AWAITED_BYTES)
+
+    def stage(self) -> Stage | None:
+        """How far it has got, unless it only listens or is being refused."""
+        if self.only_listens or self.refusal:
+            return None
+        return "held" if self._unanswered else "streaming" if self._mode else "waiting" if self._is_read else "sending"
+
+    def describe(self) -> tuple[str, str, float]:
+        """Its route, its tool, model or receiver, and when it began."""
+        assert self._handler is not None
+        call = self._handler.calls()[0] if self._is_read else self._handler.context.call()
+        return call.route, call.tool or call.model or call.receiver or "", self._since
 
     async def open(self) -> None:
         """Makes every check that the head allows, so that a stranger's or a halted caller's body costs nothing."""

@@ -109,10 +109,13 @@ class Approvals:
     async def approve(self, operator: str, id: str, reason: str = "") -> ApprovalRequest:
         return await self._answer(operator, id, "approved", reason)
 
-    async def deny(self, operator: str, id: str, reason: str = "") -> ApprovalRequest:
-        return await self._answer(operator, id, "denied", reason)
+    async def deny(self, operator: str, id: str, reason: str = "", withdraw: bool = True) -> ApprovalRequest:
+        """Without `withdraw`, it fails if somebody has approved the request meanwhile."""
+        return await self._answer(operator, id, "denied", reason, withdraw)
 
-    async def _answer(self, operator: str, name: str, state: State, reason: str) -> ApprovalRequest:
+    async def _answer(
+        self, operator: str, name: str, state: State, reason: str, withdraw: bool = False
+    ) -> ApprovalRequest:
         if len(reason) > MAX_REASON_LENGTH:
             raise WakeError(f"the reason is longer than {MAX_REASON_LENGTH} characters")
         name = name.strip().lower().removeprefix("approval:")
@@ -120,7 +123,7 @@ class Approvals:
         if request is None:
             raise WakeError(f"no request {name} is open. It may have expired: `wake approvals` lists the open ones")
         # An approval may be withdrawn until its call is made.
-        if request.state != "open" and (request.state, state) != ("approved", "denied"):
+        if request.state != "open" and not (withdraw and request.state == "approved"):
             raise WakeError(f"the request {name} has already been {request.state}")
         expires = time.time() + self.settings.expires.seconds
         answered = replace(request, state=state, reason=_storable(redact_text(reason)), expires=expires)

@@ -34,6 +34,7 @@ class Breakers:
         self._brake = brake
         self._counts: BoundedDict[tuple[str, BreakerSettings], Counts] = BoundedDict(MAX_COUNTED)
         self._halted_at: BoundedDict[str, float] = BoundedDict(MAX_COUNTED)
+        self._logged_at: BoundedDict[str, float] = BoundedDict(MAX_COUNTED)
         self._shared = None if brake.store.is_exclusive else SharedObservations(brake.store, brake.replica.id)
         self._sharing: asyncio.Task[None] | None = None
         self._halting: set[asyncio.Task[None]] = set()
@@ -107,7 +108,11 @@ class Breakers:
     def _trip(self, breaker: BreakerSettings, agent: str, why: str) -> None:
         if breaker.action == "notify":
             text = f"{agent} tripped the breaker {breaker.id}, and is not halted: {why}."
-            self._brake.notices.send("breaker", f"{breaker.id} {agent}", text)
+            self._brake.notices.send("breaker", subject := f"{breaker.id} {agent}", text)
+            # Once in a period, or a flood of calls would be a flood of events.
+            if time.time() >= self._logged_at.get(subject, 0) + breaker.per.seconds:
+                self._logged_at.put(subject, time.time())
+                self._brake.record_change("trip", f"breaker:{breaker.id}", {"agent": agent, "reason": why})
         else:
             self._start(self._halt(f"breaker:{breaker.id}", agent, f"the breaker {breaker.id} tripped, because {why}"))
 

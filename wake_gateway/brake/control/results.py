@@ -83,6 +83,8 @@ class LastSeen(msgspec.Struct, frozen=True):
     """`gateway`, `sdk` for an agent that an SDK process polls for, or `listed` for one never seen."""
     expired: float | None = None
     """When its credential ended, if that is why its last call was refused."""
+    token: str | None = None
+    """The id of the token that it last used."""
 
 
 class OriginReport(msgspec.Struct, frozen=True):

@@ -5,6 +5,7 @@ import hmac
 import html
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -13,6 +14,7 @@ from wake_gateway.config.policies.notify import NotifySettings
 MAX_SLACK_CHARACTERS = 3000
 MAX_PAGERDUTY_CHARACTERS = 1024
 _SEVERITIES = {"halt": "critical", "unhealthy": "critical"}
+_VIEWS = {"approval": "approvals", "breaker": "rules", "halt": "brake", "limit": "usage", "tool-changed": "rules"}
 
 
 class Notice(msgspec.Struct, frozen=True):
@@ -37,13 +39,15 @@ class Message(msgspec.Struct, frozen=True):
         return f"Wake: {self.notices[0].text}{more}"
 
 
-def body_of(message: Message, settings: NotifySettings, gateway: str) -> bytes:
+def body_of(message: Message, settings: NotifySettings, gateway: str, console: str | None = None) -> bytes:
+    """`console` is the URL of `wake ui`, if that is known."""
     first = message.notices[0]
+    link = console and _link(message, console)
     when = datetime.fromtimestamp(first.time, UTC).isoformat(timespec="seconds")
     listed = [{"subject": each.subject, "text": each.text} for each in message.notices]
-    data = {"gateway": gateway, "count": message.count, "notices": listed}
+    data = {"gateway": gateway, "count": message.count, "notices": listed} | ({"link": link} if link else {})
     if settings.style == "slack":
-        return msgspec.json.encode(_for_slack(message))
+        return msgspec.json.encode(_for_slack(message, link))
     if settings.style == "webhook":
         return msgspec.json.encode({"type": first.kind, "timestamp": when, "text": message.summary, "data": data})
     payload = {
@@ -55,7 +59,8 @@ def body_of(message: Message, settings: NotifySettings, gateway: str) -> bytes:
         "custom_details": data,
     }
     event = {"routing_key": settings.routing_key, "event_action": "trigger", "dedup_key": message.id}
-    return msgspec.json.encode(event | {"payload": payload})
+    links = {"links": [{"href": link, "text": "Open in Wake's console"}]} if link else {}
+    return msgspec.json.encode(event | {"payload": payload} | links)
 
 
 def headers_of(message: Message, body: bytes, settings: NotifySettings, now: float) -> dict[str, str]:
@@ -67,11 +72,20 @@ def headers_of(message: Message, body: bytes, settings: NotifySettings, now: flo
     return headers
 
 
-def _for_slack(message: Message) -> dict[str, object]:
+def _link(message: Message, console: str) -> str:
+    """It holds no secret, so it opens only in a browser that the console already knows."""
+    first = message.notices[0]
+    query = f"?{urlencode({'id': first.subject})}" if first.kind == "approval" else ""
+    return f"{console}#/{_VIEWS.get(first.kind, 'fleet')}{query}"
+
+
+def _for_slack(message: Message, link: str | None) -> dict[str, object]:
     """Slack finds no mention, link or markup in a `plain_text` block. The top `text` holds only Wake's own words."""
     lines = [message.summary, *(each.text for each in message.notices[1:])]
     text = html.escape("\n".join(lines), quote=False)[:MAX_SLACK_CHARACTERS]
+    parts = [{"type": "plain_text", "text": text, "emoji": False}]
+    parts += [{"type": "mrkdwn", "text": f"<{link}|Open in Wake's console>"}] if link else []
     return {
         "text": f"Wake: {message.count:,} {message.notices[0].kind} notice{'s' * (message.count > 1)}",
-        "blocks": [{"type": "section", "text": {"type": "plain_text", "text": text, "emoji": False}}],
+        "blocks": [{"type": "section", "text": each} for each in parts],
     }

@@ -53,7 +53,7 @@ class Notifier:
         tables = dict.fromkeys(config.notify)
         self.receivers = [old.pop(each) if each in old else Receiver(each, self._gateway) for each in tables]
         for receiver in self.receivers:
-            receiver.outbound_proxy = config.gateway.outbound_proxy
+            receiver.outbound_proxy, receiver.console = config.gateway.outbound_proxy, config.console.url
         for receiver in old.values():
             for task in receiver.tasks.values():
                 task.cancel()

@@ -31,6 +31,7 @@ class Receiver:
         self.key = sha256(f"{settings.url} {settings.routing_key}".encode()).hexdigest()
         """Names it in the store, which must not hold its secrets."""
         self.outbound_proxy: str | None = None
+        self.console: str | None = None
         self.tasks: dict[str, asyncio.Task[None]] = {}
         self.undelivered: Counter[str] = Counter()
         self._gateway = gateway
@@ -78,7 +79,7 @@ class Receiver:
 
     async def _post(self, message: Message) -> str | None:
         """Why it failed, if it did. aiohttp's own messages quote the URL, so they are not used."""
-        settings, body = self.settings, body_of(message, self.settings, self._gateway)
+        settings, body = self.settings, body_of(message, self.settings, self._gateway, self.console)
         headers, proxy = headers_of(message, body, settings, time.time()), proxy_for(settings.host, self.outbound_proxy)
         try:
             async with (

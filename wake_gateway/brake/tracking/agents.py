@@ -145,9 +145,9 @@ class AgentRegistry:
 
     def _read_callers(self, unsaved: dict[Caller, float]) -> list[LastSeen]:
         seen = [(until - REMEMBERED_SECONDS, key.decode()) for key, until in self._store.runtime.get(Namespace.CALLERS)]
-        seen += [(last, _key(caller)) for caller, last in unsaved.items()]
-        latest = {key: last for last, key in sorted(seen)}
-        return [_seen(key, last) for key, last in latest.items()]
+        seen += [(last, _with_token(caller)) for caller, last in unsaved.items()]
+        every = (_seen(key, last) for last, key in sorted(seen))
+        return list({(each.agent, each.identity, each.subject, each.actors, each.cut): each for each in every}.values())
 
     def _write_new(self, names: Collection[str]) -> None:
         self._store.runtime.put(_rows(Namespace.AGENTS, names, time.time() + REMEMBERED_SECONDS))
@@ -162,7 +162,7 @@ class AgentRegistry:
             rows, renewed = [], []
             for caller, seen in sorted(batch, key=lambda each: each[1]):
                 until = seen + REMEMBERED_SECONDS
-                rows += _rows(Namespace.CALLERS, [_key(caller)], until)
+                rows.append(ExpiringRow(Namespace.CALLERS, _key(caller), _with_token(caller).encode(), until))
                 if (holders := self.holders(caller)).names_saved_at < seen - NAMES_SAVED_SECONDS:
                     rows += _rows(Namespace.NAMES, caller.under, until) + _rows(Namespace.AGENTS, holders.agents, until)
                     rows += _rows(Namespace.TOKENS, [caller.token_id] if caller.token_id else [], until)
@@ -190,6 +190,12 @@ def _key(caller: Caller) -> str:
     return json.dumps([caller.name, caller.identity, caller.subject, through, caller.chain_truncated])
 
 
+def _with_token(caller: Caller) -> str:
+    """The token is no part of the key, since a caller may have a new one every few minutes."""
+    return json.dumps([*json.loads(_key(caller)), caller.token_id])
+
+
 def _seen(key: str, last_seen: float, expired: float | None = None) -> LastSeen:
-    name, identity, subject, actors, chain_truncated = json.loads(key)
-    return LastSeen(name, identity, subject, tuple(actors), chain_truncated, last_seen, expired=expired)
+    name, identity, subject, actors, is_cut, *more = json.loads(key)
+    token = more[0] if more else None
+    return LastSeen(name, identity, subject, tuple(actors), is_cut, last_seen, expired=expired, token=token)

@@ -16,17 +16,20 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("event", required=False)
-@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="Default: any free one.")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="PORT", help="Default: console.listen's, or any free.")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @config_option
-def ui(event: str | None, port: int, no_browser: bool, config_path: str | None) -> None:
+def ui(event: str | None, port: int | None, no_browser: bool, config_path: str | None) -> None:
     """Open the console: the fleet live, provenance graphs, and the brake.
 
     With EVENT, an event's id or the start of one, it opens on that event's graph. It listens on 127.0.0.1 alone.
     """
     from wake_gateway.config.file import load_config
 
-    serve_console(load_config(config_path), port=port, event=event, open_browser=not no_browser)
+    config = load_config(config_path)
+    if port is None and config.console.listen:
+        port = config.console.listen.port
+    serve_console(config, port=port or 0, event=event, open_browser=not no_browser)
 
 
 def serve_console(config: "Config", *, port: int = 0, event: str | None = None, open_browser: bool = True) -> None:

@@ -40,6 +40,7 @@ _CHANGES = {
     "pin-tools": "pinned",
     "tools-changed": "noted a change to",
     "approve-tools": "approved",
+    "trip": "tripped",
     "reset": "reset the brake",
     "upgrade": "migrated the brake's state",
     "reload": "reloaded the configuration",
