@@ -30,6 +30,7 @@ def control_app(
     ours: list[Method] = [service.halt, service.lift, service.quarantine, service.put_charter, service.end_charter]
     ours += [service.clear_origins, service.reset, queries.unenforced]
     ours += [queries.halts, queries.quarantines, queries.charters, queries.agents, queries.origins]
+    ours += [queries.open_calls, queries.policies, queries.requests]
     ours += [brake.approvals.approvals, brake.approvals.approve, brake.approvals.deny]
     ours += [brake.pinning.tools, brake.pinning.approve_tools]
     table = {name: _checked(method) for name, method in ({each.__name__: each for each in ours} | {**methods}).items()}

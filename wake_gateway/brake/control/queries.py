@@ -5,7 +5,10 @@ import time
 import msgspec
 
 from wake.schema.names import names_under_any, outermost
+from wake_gateway.brake.approvals.request import ApprovalRequest
+from wake_gateway.brake.approvals.rows import ApprovalRows
 from wake_gateway.brake.brake import Brake
+from wake_gateway.brake.control.policies import PolicyReport, policies_in
 from wake_gateway.brake.control.results import MAX_ROWS, CharterReport, LastSeen, OriginReport
 from wake_gateway.brake.control.sdk_confirmation import unenforced
 from wake_gateway.brake.policy.directives import Halt, Quarantine
@@ -13,6 +16,7 @@ from wake_gateway.brake.policy.flow import EVERY
 from wake_gateway.brake.policy.lineage import root_name
 from wake_gateway.brake.policy.snapshot import PolicySnapshot
 from wake_gateway.brake.state.database import StateError
+from wake_gateway.brake.tracking.open_calls import AgentCalls
 from wake_gateway.identity.caller import Caller
 
 
@@ -82,6 +86,18 @@ class ControlQueries:
 
         return await self._brake.store.run_background(read)
 
+    async def open_calls(self, operator: str) -> dict[str, AgentCalls]:
+        return await self._brake.open_calls.by_agent()
+
+    async def policies(self, operator: str) -> list[PolicyReport]:
+        return policies_in(self._brake.config)
+
+    async def requests(self, operator: str) -> list[ApprovalRequest]:
+        """The requests for approval that stand, answered or not, oldest first and without their content."""
+        self._brake.require_state()
+        standing = await self._brake.store.run_background(ApprovalRows(self._brake.store).standing)
+        return sorted(standing.values(), key=lambda each: each.created)
+
     async def _snapshot(self) -> PolicySnapshot:
         await self._brake.replica.catch_up()
         if self._brake.replica.error:
@@ -91,4 +107,4 @@ class ControlQueries:
 
 def _caller(seen: LastSeen) -> Caller:
     under = names_under_any((seen.agent, *seen.actors, seen.subject or seen.agent))
-    return Caller(name=seen.agent, identity=seen.identity, under=under, chain_truncated=seen.cut)
+    return Caller(name=seen.agent, identity=seen.identity, under=under, token_id=seen.token, chain_truncated=seen.cut)
