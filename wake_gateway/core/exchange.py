@@ -2,24 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from concurrent.futures import Future
 from time import perf_counter, time
 
 from wake_collector.errors import WakeError
-from wake_gateway.brake.approvals.request import ApprovalRequest
-from wake_gateway.brake.approvals.service import denial_while, unaskable
-from wake_gateway.brake.policy.verdict import Ask, Call, Denial, Reserved, Verdict
-from wake_gateway.brake.state.database import StateError
+from wake_gateway.brake.policy.verdict import Denial, Reserved, Verdict
 from wake_gateway.brake.tracking.open_calls import Stage
 from wake_gateway.core import bodies, cors, discovery, metrics
+from wake_gateway.core.admission import Hold, admit
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.gateway import UNSENT, Gateway
 from wake_gateway.core.handlers.base import ProtocolHandler
 from wake_gateway.core.handlers.choice import handler_for
 from wake_gateway.core.handlers.denials import denied_event
 from wake_gateway.core.handlers.effects import Effect
-from wake_gateway.core.handlers.holds import CANCELLED, call_to_approve, cancelled_name, held_name, request_line
 from wake_gateway.core.interfaces import Downstream, Peer
 from wake_gateway.core.limits.shares import NoRoom, Reservation
 from wake_gateway.core.limits.throttle import LARGE_BYTES
@@ -33,7 +29,6 @@ from wake_gateway.protocols.http import (
     ErrorReply,
     Fields,
     Head,
-    NotOwner,
     Problem,
     Refused,
     Reply,
@@ -67,14 +62,15 @@ class Exchange:
 
     __slots__ = (
         *("_body", "_cors", "_downstream", "_gateway", "_handler", "_is_counted", "_is_read", "_memory", "_mode"),
-        *("_outgoing", "_peer", "_redirects", "_reserved", "_since", "_unanswered"),
-        *("caller", "head", "is_begun", "is_over", "waits"),
+        *("_outgoing", "_peer", "_redirects", "_reserved", "_since"),
+        *("caller", "head", "hold", "is_begun", "is_over", "waits"),
     )
 
     caller: Caller
 
     def __init__(self, gateway: Gateway, head: Head, peer: Peer, downstream: Downstream) -> None:
         self.head = head
+        self.hold: Hold | None = None
         self.is_begun = self.is_over = False
         self.waits: list[Future[None]] = []
         self._gateway = gateway
@@ -89,8 +85,6 @@ class Exchange:
         self._is_counted = self._is_read = False
         self._redirects = 0
         self._reserved: Reserved | None = None
-        self._unanswered: Problem | None = None
-        """While the call is held for approval: what the log is told if its caller leaves."""
 
     @property
     def context(self) -> RequestContext | None:
@@ -118,7 +112,7 @@ class Exchange:
         """How far it has got, unless it only listens or is being refused."""
         if self.only_listens or self.refusal:
             return None
-        return "held" if self._unanswered else "streaming" if self._mode else "waiting" if self._is_read else "sending"
+        return "held" if self.hold else "streaming" if self._mode else "waiting" if self._is_read else "sending"
 
     def describe(self) -> tuple[str, str, float]:
         """Its route, its tool, model or receiver, and when it began."""
@@ -204,28 +198,16 @@ class Exchange:
                 self._handler = handler_for(self._handler.context, self._gateway, body)
             self._handler.read(body)
             self._gateway.throttle.note(self._memory.share, began)
-            return await self._admit(self._handler, body)
+            outgoing = self._begin(self._handler, body, await admit(self._gateway, self, self._handler, body))
+            if self.waits:
+                await self.settle()
+            return outgoing if outgoing is not None and self.may_go_on() else None
         except Exception as error:
             self.end(error)
             return None
 
-    async def _admit(self, handler: ProtocolHandler, body: bytes) -> Outgoing | None:
-        gateway, brake, context = self._gateway, self._gateway.brake, handler.context
-        if handler.owned_ids and (foreign := await brake.first_foreign(context.owner, handler.owned_ids)):
-            raise NotOwner(foreign.partition(" ")[0])
-        if handler.continued_keys:
-            handler.recall(await brake.recall(handler.continued_keys))
-        calls = handler.calls()
-        if context.http_tool is not None:
-            self._add_http_call(calls, context, body)
-        verdict = await brake.evaluate(calls)
-        context.would_deny = verdict.would_deny
-        if brake.approvals.cancellable and (held := brake.approvals.cancellable.get(cancelled_name(context, body))):
-            held.cut(CANCELLED)
-        if verdict.asked:
-            verdict = await self._hold(handler, calls, body, verdict.asked)
-        elif verdict.denial is None and not (self.is_over or gateway.is_closed):
-            verdict = await brake.commit(calls, handler.demand)
+    def _begin(self, handler: ProtocolHandler, body: bytes, verdict: Verdict) -> Outgoing | None:
+        gateway = self._gateway
         if verdict.denial is not None or gateway.is_closed:
             self.end(verdict.denial.problem() if verdict.denial else UNSENT)
         if self.is_over:
@@ -233,63 +215,13 @@ class Exchange:
                 verdict.reserved.release()
             return None
         self.is_begun, self._reserved, began = True, verdict.reserved, perf_counter()
-        gateway.applier.streams[context] = self._downstream
+        gateway.applier.streams[handler.context] = self._downstream
         if gateway.breakers.counts_repeats:
             handler.counts_answers = True
         outgoing = self._outgoing = handler.begin(body, verdict.spent_tickets)
         self._apply(handler)
         gateway.throttle.note(self._memory.share, began)
-        if self.waits:
-            await self.settle()
-        return outgoing if self.may_go_on() else None
-
-    def _add_http_call(self, calls: list[Call], context: RequestContext, body: bytes) -> None:
-        """Whatever protocol it speaks there, the request is also a call to that host or listed path."""
-        if calls[0].tool != (tool := context.http_tool):
-            calls.append(Call(context.caller, context.route.name, calls[0].path, tool, incidental=True, arguments=body))
-        elif denial := self._gateway.brake.tool_access.lists.denial(calls[0]):
-            raise Refused(403, denial.message, denial.causes[0])
-
-    async def _hold(self, handler: ProtocolHandler, calls: list[Call], body: bytes, asked: Sequence[Ask]) -> Verdict:
-        """Takes the place of `commit` for a request that needs a person's approval."""
-        brake, approvals = self._gateway.brake, self._gateway.brake.approvals
-        if (call := call_to_approve(handler, calls, body)) is None:
-            return Verdict(unaskable(asked, "it came in a batch. Send it on its own"))
-        if name := held_name(handler, body):
-            approvals.cancellable[name] = self
-        try:
-            request = await approvals.ask(call, request_line(handler, body), asked)
-            if isinstance(request, Denial):
-                return Verdict(request)
-            if request.state == "open":
-                self._unanswered = denial_while(request, asked).problem()
-                request = await approvals.wait(request, lambda: self.is_over)
-            if request.state != "approved":
-                return Verdict(denial_while(request, asked))
-            return await self._commit_approved(handler, calls, request, asked)
-        except StateError as error:
-            return brake.refusal_for(error)
-        finally:
-            self._unanswered = None
-            if approvals.cancellable.get(name) is self:
-                del approvals.cancellable[name]
-
-    async def _commit_approved(
-        self, handler: ProtocolHandler, calls: list[Call], request: ApprovalRequest, asked: Sequence[Ask]
-    ) -> Verdict:
-        """Judges the calls again, since halts, rules and origins may have changed. An unsent call uses no approval."""
-        gateway, brake, context = self._gateway, self._gateway.brake, handler.context
-        if (verdict := await brake.evaluate(calls, is_repeat=True)).denial or self.is_over:
-            return verdict
-        handler.check_access()
-        if not await brake.approvals.use(request):
-            return Verdict(denial_while(request, asked))
-        context.would_deny, context.approval = verdict.would_deny, f"approval:{request.id}"
-        if not (self.is_over or gateway.is_closed):
-            verdict = await brake.commit(calls, handler.demand)
-        if verdict.denial or self.is_over or gateway.is_closed:
-            await brake.approvals.give_back(request)
-        return verdict
+        return outgoing
 
     def may_go_on(self) -> bool:
         """Ask after any wait. A process that was frozen past its lease sees sockets before it sees its timers."""
@@ -455,8 +387,8 @@ class Exchange:
         try:
             if problem is not None and problem.causes:
                 self._record_denial(handler, problem)
-            elif self._unanswered is not None:
-                self._record_denial(handler, self._unanswered)
+            elif self.hold is not None and self.hold.unanswered is not None:
+                self._record_denial(handler, self.hold.unanswered.problem())
             else:
                 is_answered = problem is None and handler.has_whole_answer
                 self._finish(handler, problem, "failed" if problem else "answered" if is_answered else "abandoned")
@@ -511,8 +443,10 @@ class Exchange:
             try:
                 if self._reserved:
                     self._reserved.settle(handler.usage(failure))
-            finally:
-                self._apply(handler)
+            except Exception as fault:
+                # Its worst case stays counted, which is no reason to lose the reply or the record of a cut.
+                self._problem_for(fault)
+            self._apply(handler)
 
     def _apply(self, handler: ProtocolHandler) -> None:
         if effects := handler.effects:
