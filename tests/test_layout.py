@@ -27,7 +27,7 @@ LAYERS = {
         "capture",
         "core",
         "transport",
-        "proxy",
+        "proxy sandbox",
         "runtime",
         "demo",
         "cli",

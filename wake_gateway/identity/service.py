@@ -78,7 +78,7 @@ class Identity:
         self._audiences = issuers.audiences
         self._key_sets, self._authorities = key_sets, authorities
         self._client_ca = chain_pem(authorities[config.identity.client_ca]) if config.identity.client_ca else b""
-        self._collector_context: ssl.SSLContext | None = None
+        self._collector_contexts: dict[bool, ssl.SSLContext] = {}
         self._keyring.reload(config)
         self._follow_key_sets()
 
@@ -130,22 +130,26 @@ class Identity:
             return contexts.by_spiffe_id(self._keyring, lambda: (spiffe_id,), lambda: self._upstream_roots(route))
         return contexts.by_host_name(self._authority(route.ca) if route.ca else None)
 
-    def collector_context(self) -> ssl.SSLContext:
-        """The same object until a reload, since HTTP clients keep their connections by it."""
-        self._collector_context = self._collector_context or self._new_collector_context()
-        return self._collector_context
+    def collector_context(self, *, presents: bool = True) -> ssl.SSLContext:
+        """The same object until a reload, since HTTP clients keep their connections by it. It `presents` the SVID."""
+        if presents not in self._collector_contexts:
+            self._collector_contexts[presents] = self._new_collector_context(presents)
+        return self._collector_contexts[presents]
 
-    def _new_collector_context(self) -> ssl.SSLContext:
+    def _new_collector_context(self, presents: bool) -> ssl.SSLContext:
         keyring, config = self._keyring, self._keyring.config
         if config.identity.collector_ca:
             roots = chain_pem(self._authority(config.identity.collector_ca))
-            return contexts.presenting(keyring, lambda: roots, by_name=True)
+            return contexts.presenting(keyring, lambda: roots, by_name=True, presents=presents)
         if path := config.collector.certificate:
             # The collector presents this same file, so trust exactly that certificate, under any host name.
             return contexts.presenting(
-                keyring, lambda: chain_pem(contexts.read_roots("collector.certificate", path)[:1]), by_name=False
+                keyring,
+                lambda: chain_pem(contexts.read_roots("collector.certificate", path)[:1]),
+                by_name=False,
+                presents=presents,
             )
-        return contexts.by_spiffe_id(keyring, lambda: keyring.ids_of("collector"), lambda: keyring.roots)
+        return contexts.by_spiffe_id(keyring, lambda: keyring.ids_of("collector"), lambda: keyring.roots, presents)
 
     def _upstream_roots(self, route: RouteSettings) -> Roots:
         if route.ca and route.spiffe_id:

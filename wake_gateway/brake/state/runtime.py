@@ -47,6 +47,7 @@ class Namespace(StrEnum):
     TOKENS = "tokens"
     NEW_AGENTS = "newcomers"
     PROCESSES = "processes"
+    SANDBOXES = "sandboxes"
     TOOLS = "tools"
     OWNERS = "owners"
     OPEN_CALLS = "open"

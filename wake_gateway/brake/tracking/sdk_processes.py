@@ -27,6 +27,8 @@ class SdkProcess(msgspec.Struct, frozen=True):
     """Its name in the store, which nobody else can poll under. A 0.1.0 replica stores it under `id`."""
     proven: tuple[str, ...] | None = None
     """The agents that it has shown itself to be. None, from a 0.1.0 replica, is all of them."""
+    sandbox: str = ""
+    """The id of the `wake run` sandbox that it polls from."""
 
     @property
     def stored_as(self) -> str:

@@ -88,18 +88,21 @@ def control(keyring: Keyring) -> ssl.SSLContext:
     return RotatingContext(ssl.PROTOCOL_TLS_SERVER, _cached(lambda: build(keyring.local().pem, {}), keyring.local))
 
 
-def by_spiffe_id(keyring: Keyring, ids: Callable[[], tuple[str, ...]], roots: Callable[[], Roots]) -> ssl.SSLContext:
+def by_spiffe_id(
+    keyring: Keyring, ids: Callable[[], tuple[str, ...]], roots: Callable[[], Roots], presents: bool = True
+) -> ssl.SSLContext:
     """Presents the SVID, and checks that the server has one of these IDs."""
     return RotatingContext(
-        ssl.PROTOCOL_TLS_CLIENT, lambda: _client(keyring.own().pem, roots_pem(roots(), ids()), ids())
+        ssl.PROTOCOL_TLS_CLIENT,
+        lambda: _client(keyring.own().pem if presents else b"", roots_pem(roots(), ids()), ids()),
     )
 
 
-def presenting(keyring: Keyring, roots: Callable[[], bytes], *, by_name: bool) -> ssl.SSLContext:
+def presenting(keyring: Keyring, roots: Callable[[], bytes], *, by_name: bool, presents: bool = True) -> ssl.SSLContext:
     """Presents the SVID to a server that has an ordinary certificate."""
 
     def build() -> ssl.SSLContext:
-        context = client_context(keyring.own().pem, roots())
+        context = client_context(keyring.own().pem if presents else b"", roots())
         context.check_hostname = by_name
         return context
 

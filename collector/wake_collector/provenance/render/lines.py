@@ -44,6 +44,10 @@ _CHANGES = {
     "reset": "reset the brake",
     "upgrade": "migrated the brake's state",
     "reload": "reloaded the configuration",
+    "sandbox-start": "started",
+    "sandbox-stop": "saw the end of",
+    "sandbox-freeze": "froze",
+    "sandbox-thaw": "thawed",
 }
 
 
