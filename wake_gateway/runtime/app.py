@@ -34,6 +34,7 @@ from wake_gateway.identity.service import Identity
 from wake_gateway.proxy import authority, host, saving
 from wake_gateway.proxy.flows import Flows
 from wake_gateway.runtime import tuning
+from wake_gateway.runtime.garbage import collect_in_steps
 from wake_gateway.runtime.health import GatewayHealth
 from wake_gateway.transport import service_ports
 from wake_gateway.transport.listener import Listeners
@@ -91,7 +92,7 @@ class GatewayApp:
         if (address := settings.proxy_listen) is not None:
             tunnels = authority.tunnel_contexts(self._config.home)
             await self._listeners.listen("gateway.proxy_listen", address, self._tls_at(address), tunnels)
-        for chore in (self._keep_time(), tuning.return_freed_memory()):
+        for chore in (self._keep_time(), tuning.return_freed_memory(), collect_in_steps(self._listeners.count)):
             cleanup.callback(asyncio.create_task(chore).cancel)
         # What start-up made lives for good, and each full collection would walk it all while callers wait.
         gc.freeze()

@@ -119,6 +119,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._port.forget(self)
         self._abandon()
+        self._parser.close()
 
     def identified(self, name: str) -> None:
         self.agent = agent_of(name)
@@ -138,6 +139,7 @@ class Connection(asyncio.Protocol):
 
     def open_tunnel(self, site: Site, fields: Fields) -> None:
         """Whatever follows is read as HTTP/1.1 for that site, within TLS or without, and never passed on as it is."""
+        asyncio.get_running_loop().call_soon(self._parser.close)
         early, self._relay, self._parser = self._parser.after_connect, None, RequestParser()
         self._tunnel = forward_proxy.Tunnel(site, fields)
         self.transport.write(forward_proxy.ESTABLISHED)

@@ -50,6 +50,9 @@ class Listeners:
             raise PortError(key, address, error) from None
         self._servers.append(server)
 
+    def count(self) -> int:
+        return len(self._connections)
+
     def stop_accepting(self) -> None:
         for server in self._servers:
             server.close()

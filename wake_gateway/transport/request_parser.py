@@ -94,6 +94,10 @@ class RequestParser:
         if self._pending_bytes > 2 * MAX_HEAD_BYTES:
             self._refuse(_head_too_large())
 
+    def close(self) -> None:
+        """llhttp's parser refers back to this one, and the pair should not have to wait for the garbage collector."""
+        self.is_finished, self._parser = True, httptools.HttpRequestParser(None)
+
     def _parse(self, data: bytes) -> bytes:
         """Returns what must be parsed again."""
         self._pending_bytes += len(data)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol, cast
 
+import httptools
+
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.transport import framing, sockets
 from wake_gateway.transport.response_parser import ReplyReader, ResponseParser
@@ -79,6 +81,8 @@ class HttpUpstream(ResponseParser, asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_usable, self.closed_at = False, self.closed_at or time.monotonic()
+        # llhttp's parser refers back to this, and the pair should not have to wait for the garbage collector.
+        self._parser = httptools.HttpResponseParser(None)
         if (reader := self._reader) is None:
             return
         if self._has_begun and self._ends_at_close and exc is None:
