@@ -3,8 +3,9 @@
 import statistics
 
 from scripts.benchmarks.row import Row
-from scripts.benchmarks.traffic import load, texts
+from scripts.benchmarks.traffic import load, texts, threaded
 from scripts.benchmarks.traffic.proxies import Bench, side_by_side
+from tests.support.stack import route
 
 BARE = "bare mitmdump"
 
@@ -29,8 +30,8 @@ def rows(quick):
             lambda: fastmcp.cost([load.request("/mcp", body, host=f"127.0.0.1:{fastmcp.port}")], 500),
         )
         work = "1 KB tools/call, 32 connections, CPU per call"
-        yield Row(work, cost, "µs", bare_cost, BARE, at_most=0.5)
-        yield Row(work, cost, "µs", fastmcp_cost, "tuned FastMCP", at_most=0.2)
+        yield Row(work, cost, "µs", bare_cost, BARE, at_most=0.3)
+        yield Row(work, cost, "µs", fastmcp_cost, "tuned FastMCP", at_most=0.15)
         if nginx:
             yield Row(work, cost, "µs", nginx.cost(theirs, 30_000), "nginx")
         yield Row("The same on the stock adapter", stock_cost, "µs", bare_cost, BARE, at_most=1.5)
@@ -40,3 +41,12 @@ def rows(quick):
 
         medians = side_by_side(rounds, lambda: latency(wake, ours), lambda: latency(bare, theirs))
         yield Row("The same, one connection, median latency", medians[0], "µs", medians[1], BARE, at_most=0.7)
+    with Bench() as bench:
+        url = f"http://127.0.0.1:{bench.serve('threaded')}"
+        wake, bare = bench.wake(more=route("slow", "mcp", f"{url}/mcp")), bench.mitmdump(mode=f"reverse:{url}")
+        cost, bare_cost = side_by_side(
+            rounds,
+            lambda: wake.cost([load.request("/mcp/slow", body, wake.token)], 4000, run=threaded.run),
+            lambda: bare.cost([load.request("/mcp", body)], 1500, run=threaded.run),
+        )
+        yield Row("The same with a slow, threaded upstream and threaded callers", cost, "µs", bare_cost, BARE, 0.4)

@@ -107,7 +107,7 @@ async def halt_streams(wake):
     assert all(stream.ended for stream in streams)
     return [
         Row(f"Gateway memory with {STREAMS:,} open streams", memory, "MB", at_most=200),
-        Row("Halting them: all closed after", (max(each.ended for each in streams) - asked) * 1e3, "ms", at_most=250),
+        Row("Halting them: all closed after", (max(each.ended for each in streams) - asked) * 1e3, "ms", at_most=200),
         Row(
             "Halting them: events after the acknowledgement",
             sum(each.events for each in streams) - events,

@@ -1,7 +1,9 @@
 """One replica on PostgreSQL that holds as many TLS connections as it will, each from an agent of its own."""
 
 import asyncio
-import ssl
+import gc
+import multiprocessing
+import socket
 import statistics
 import time
 
@@ -17,6 +19,7 @@ from wake_gateway.runtime.tuning import allow_open_files, share_tls_buffers
 
 CALLS_PER_SECOND = 333
 HALTS = 20
+PROBE_SECONDS = 0.02
 
 
 class Agent(asyncio.Protocol):
@@ -45,14 +48,33 @@ def rows(quick):
     allow_open_files(MAX_CONNECTIONS + 1024)
     with Postgres() as postgres, Bench() as bench:
         wake = bench.wake(f'tls = true\n[state]\nurl = "{postgres.database()}"', agents="")
-        yield from asyncio.run(measure(wake, 1000 if quick else MAX_CONNECTIONS))
+        processes = multiprocessing.get_context("fork")
+        longest = processes.Value("d")
+        (prober := processes.Process(target=probe, args=(wake, longest), daemon=True)).start()
+        # The prober holds one connection.
+        yield from asyncio.run(measure(wake, 1000 if quick else MAX_CONNECTIONS - 1))
+        assert prober.is_alive()
+        prober.kill()
+        yield Row("  the longest pause, from the first connection on", longest.value * 1e3, "ms", at_most=50)
+
+
+def probe(wake, longest):
+    """Notes the longest wait for a call. It is a process of its own, so that the callers' pauses don't count."""
+    gc.disable()
+    request = load.request("/mcp/mcp1024", texts.tool_call(1024), wake.token)
+    with load.trusting().wrap_socket(socket.create_connection(("127.0.0.1", wake.port))) as connection:
+        while True:
+            asked = time.perf_counter()
+            connection.sendall(request)
+            assert b"REAL" in connection.recv(1 << 14)
+            longest.value = max(longest.value, time.perf_counter() - asked)
+            time.sleep(PROBE_SECONDS)
 
 
 async def measure(wake, count):
     config, body = wake.stack.config, texts.tool_call(1024)
     requests = [load.request("/mcp/mcp1024", body, issue_token(config, f"agent-{n}").text) for n in range(count)]
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    tls = load.trusting()
 
     async def connect():
         return (await asyncio.get_running_loop().create_connection(Agent, "127.0.0.1", wake.port, ssl=tls))[1]
@@ -63,8 +85,8 @@ async def measure(wake, count):
         agents.append(await connect())
         agents[-1].call(request)
         assert b"REAL" in await agents[-1].reply
-    if count == MAX_CONNECTIONS:
-        assert b"already holds" in await (await connect()).reply
+    if count + 1 == MAX_CONNECTIONS:
+        assert b"as many as it can" in await (await connect()).reply
 
     await asyncio.to_thread(wake.stack.flush)
     before, start, waits = wake.cpu_seconds(), time.monotonic(), []
@@ -76,9 +98,10 @@ async def measure(wake, count):
     assert all([b"REAL" in await agent.reply for agent in agents])
     await asyncio.to_thread(wake.stack.flush)
     cpu, memory = wake.cpu_seconds() - before, wake.process.memory_info().rss
+    probes = (time.monotonic() - start) / PROBE_SECONDS
     took = await asyncio.gather(*waits)
     return [
-        Row(f"{count:,} agents, {CALLS_PER_SECOND} calls a second: CPU per call", cpu / count * 1e6, "µs"),
+        Row(f"{count:,} agents, {CALLS_PER_SECOND} calls a second: CPU per call", cpu / (count + probes) * 1e6, "µs"),
         Row("  CPU for an agent's handshake and first call", (before - idle) / count * 1e6, "µs"),
         Row("  memory with none", empty / 2**20, "MiB"),
         Row("  memory for each agent, with its connection", (memory - empty) / count / 2**10, "KiB"),

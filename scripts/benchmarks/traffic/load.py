@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import socket
+import ssl
 import time
 
 import httptools
@@ -56,17 +58,34 @@ class Caller(asyncio.Protocol):
             self.done.set_exception(ConnectionError(f"the connection closed: {error}"))
 
 
-async def call(port, requests, connections, tls=None):
-    """The latency of each of `requests`, in seconds."""
+def tunnel(port, host, token):
+    """A socket that a forward proxy has connected to `host`."""
+    opened = socket.create_connection(("127.0.0.1", port))
+    opened.sendall(f"CONNECT {host} HTTP/1.1\r\nhost: {host}\r\nproxy-authorization: Bearer {token}\r\n\r\n".encode())
+    assert opened.recv(4096).startswith(b"HTTP/1.1 200")
+    return opened
+
+
+def trusting():
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    return tls
+
+
+async def call(port, requests, connections, tls=None, connect=None):
+    """The latency of each of `requests`, in seconds. `connect` has a tunnel's host and token."""
     latencies, requests, loop = [], iter(requests), asyncio.get_running_loop()
     callers = [Caller(requests, latencies) for _ in range(connections)]
     for caller in callers:
-        await loop.create_connection(lambda caller=caller: caller, "127.0.0.1", port, ssl=tls)
+        place = {"host": "127.0.0.1", "port": port}
+        if connect:
+            place = {"sock": tunnel(port, *connect), "server_hostname": "127.0.0.1"}
+        await loop.create_connection(lambda caller=caller: caller, ssl=tls, **place)
     for caller in callers:
         caller.send_next()
     await asyncio.wait_for(asyncio.gather(*(caller.done for caller in callers)), PATIENCE_SECONDS)
     return latencies
 
 
-def run(port, requests, count, connections=32, tls=None):
-    return asyncio.run(call(port, itertools.islice(itertools.cycle(requests), count), connections, tls))
+def run(port, requests, count, connections=32, **options):
+    return asyncio.run(call(port, itertools.islice(itertools.cycle(requests), count), connections, **options))

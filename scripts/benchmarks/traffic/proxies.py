@@ -1,10 +1,13 @@
 """Wake with everything on, and the proxies that it is compared with."""
 
+import json
+import secrets
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from tests.support.stack import BIN, ROOT, Stack, route
 
 SIZES = (1 << 10, 100 << 10, 4 << 20)
 EVENTS = 200
+CPU_CLOCK = 2
 NEVER = 'forbid(principal, action, resource == Wake::Tool::"wipe");'
 FASTMCP = """
 import asyncio, sys
@@ -29,6 +33,8 @@ async def main():
 
 asyncio.run(main())
 """
+LITELLM_DOWNLOADS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+LITELLM_SETTINGS = {"LITELLM_LOG": "ERROR"} | {f"LITELLM_LOCAL_{each}": "True" for each in LITELLM_DOWNLOADS}
 NGINX = """daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}
 http {{
   access_log off; keepalive_requests 1000000;
@@ -47,15 +53,16 @@ class Proxy:
         self.process, self.port = psutil.Process(pid), port
 
     def cpu_seconds(self):
-        return sum(self.process.cpu_times()[:2])
+        """Of all its threads, by the kernel's own clock for that process, which is finer than its ticks."""
+        return time.clock_gettime(~self.process.pid << 3 | CPU_CLOCK)
 
     def settle(self, request, calls):
         """Waits for work that outlasts the last reply."""
 
-    def cost(self, requests, count, connections=32, tls=None):
+    def cost(self, requests, count, connections=32, run=load.run, **options):
         """CPU µs per call."""
         before = self.cpu_seconds()
-        load.run(self.port, requests, count, connections, tls)
+        run(self.port, requests, count, connections, **options)
         self.settle(requests[0], count)
         return (self.cpu_seconds() - before) / count * 1e6
 
@@ -70,10 +77,10 @@ class Wake(Proxy):
     def log_size(self):
         return int((self.stack.home / "log" / "checkpoint").read_text().splitlines()[1])
 
-    def cost(self, requests, count, connections=32, tls=None):
+    def cost(self, *arguments, **options):
         self.stack.flush()
         self.entries = self.log_size()
-        return super().cost(requests, count, connections, tls)
+        return super().cost(*arguments, **options)
 
     def settle(self, request, calls):
         """Signing and export are part of the cost, and every event must arrive."""
@@ -104,10 +111,15 @@ class Bench(ExitStack):
 
     def __enter__(self):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="wake-bench-")))
-        self.upstream = port = free_port()
-        self.enter_context(process([sys.executable, "-m", "scripts.benchmarks.traffic.upstream", str(port)], port))
-        self.url = f"http://127.0.0.1:{port}"
+        self.upstream = self.serve("upstream")
+        self.url = f"http://127.0.0.1:{self.upstream}"
         return self
+
+    def serve(self, module, *arguments):
+        """The port of one of this folder's upstreams."""
+        port = free_port()
+        command = [sys.executable, "-m", f"scripts.benchmarks.traffic.{module}", str(port), *arguments]
+        return self.enter_context(process(command, port)).port
 
     def wake(
         self,
@@ -119,10 +131,11 @@ class Bench(ExitStack):
         charters=1,
         agents="[agents.support]",
         rate=10**6,
+        more="",
     ):
         """A JWT with a chain, a halt on someone else, a flow rule, a charter, redaction, spool, signing and export."""
         gateway += f"\nagent_calls_per_second = {rate}" if rate else ""
-        toml = f"[gateway]\n{gateway}\n{agents}\n"
+        toml = f"[gateway]\n{gateway}\n{agents}\n{more}\n"
         toml += "".join(route(f"mcp{size}", "mcp", f"{self.url}/mcp/{size}") for size in SIZES)
         toml += route("a2a", "a2a", f"{self.url}/a2a/1024") + route("model", "model", f"{self.url}/model/1024")
         toml += route("events", "model", f"{self.url}/events/{EVENTS}") + route(
@@ -166,6 +179,20 @@ class Bench(ExitStack):
         )
         command = [ROOT / ".venv-bench/bin/python", "-c", FASTMCP, f"{self.url}/mcp/1024", str(port)]
         return self.enter_context(process(command, port, env=quiet))
+
+    def litellm(self):
+        """With no database, no callbacks and no logs, and with its price list and tokenisers read from its package."""
+        port, path = free_port(), self.folder / "litellm.json"
+        models = [
+            {"model_name": name, "litellm_params": {"model": "openai/m-1", "api_base": self.url + base, "api_key": "-"}}
+            for name, base in (("m-1", "/model/1024"), ("streams", f"/events/{EVENTS}"))
+        ]
+        path.write_text(json.dumps({"model_list": models}))
+        command = [ROOT / ".venv-litellm/bin/litellm", "--config", path, "--host", "127.0.0.1", "--port", str(port)]
+        key = f"sk-{secrets.token_hex(24)}"
+        started = self.enter_context(process(command, port, env=LITELLM_SETTINGS | {"LITELLM_MASTER_KEY": key}))
+        started.token = key
+        return started
 
     def nginx(self):
         if (program := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")) is None:

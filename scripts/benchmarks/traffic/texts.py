@@ -2,6 +2,7 @@
 
 import json
 import random
+import secrets
 
 SENTENCE = 'the order for "Acme" shipped on Tuesday, naïvely; invoice #2041 is due.\n See {details} at once'
 WORDS = SENTENCE.split(" ")
@@ -14,6 +15,15 @@ def prose(size):
 
 def encoded(value):
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def renewed(body):
+    """The same JSON with a word changed in every 64 KiB of its prose, so that no part of it has been seen before."""
+    changed, word = bytearray(body), bytes(97 + each % 26 for each in secrets.token_bytes(7))
+    for start in range(0, len(body), 64 << 10):
+        if (at := body.find(b"shipped", start, start + (64 << 10))) >= 0:
+            changed[at : at + len(word)] = word
+    return bytes(changed)
 
 
 def tool_call(size, tool="lookup"):
@@ -40,8 +50,8 @@ def message_result(size):
     return {"message": {"messageId": "m-2", "role": "ROLE_AGENT", "parts": [{"text": "REAL " + prose(size)}]}}
 
 
-def chat(size):
-    return encoded({"model": "m-1", "messages": [{"role": "user", "content": prose(size)}]})
+def chat(size, **members):
+    return encoded({"model": "m-1", "messages": [{"role": "user", "content": prose(size)}], **members})
 
 
 def completion(size):
@@ -51,6 +61,6 @@ def completion(size):
     )
 
 
-def chat_chunk():
-    choice = {"index": 0, "delta": {"content": " REAL"}, "finish_reason": None}
+def chat_chunk(word=""):
+    choice = {"index": 0, "delta": {"content": f" REAL {word}"}, "finish_reason": None}
     return encoded({"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m-1", "choices": [choice]})

@@ -1,7 +1,9 @@
 """An upstream that costs next to nothing. A path is /<what>/<size of the reply>, and may go on."""
 
 import asyncio
+import itertools
 import re
+import ssl
 import sys
 from functools import cache
 
@@ -68,7 +70,9 @@ class Server(asyncio.Protocol):
             answer = b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (found[1], result_of(self.what, self.size))
             self.transport.write(STREAM + chunk(answer + b"\nid: " + found[1]) + b"0\r\n\r\n")
         elif (method := find_method(start)[1]) in (b"tools/call", b"SendMessage"):
-            self.send(b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (found[1], result_of(self.what, self.size)))
+            # A breaker would stop an agent that got the same answer to the same call over and over.
+            result = texts.renewed(result_of(self.what, self.size))
+            self.send(b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (found[1], result))
         else:
             answer = (
                 {"result": HANDSHAKE[method]} if method in HANDSHAKE else {"error": {"code": -32601, "message": "no"}}
@@ -83,19 +87,24 @@ class Server(asyncio.Protocol):
         if self.transport.is_closing():
             return
         if not left:
-            self.transport.write(b"0\r\n\r\n")
+            self.transport.write(chunk(b"[DONE]") + b"0\r\n\r\n")
             return
-        self.transport.write(EVENT)
+        self.transport.write(next(EVENTS))
         gap, left = (left / 1000, left) if self.what == b"endless" else (EVENT_GAP_SECONDS, left - 1)
         asyncio.get_running_loop().call_later(gap, self.stream, left)
 
 
-EVENT = chunk(texts.chat_chunk())
+EVENTS = itertools.cycle([chunk(texts.chat_chunk(word)) for word in texts.WORDS])
 
 
-async def main(port):
-    await (await asyncio.get_running_loop().create_server(Server, "127.0.0.1", port, backlog=4096)).serve_forever()
+async def main(port, certificate=None):
+    tls = None
+    if certificate:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate)
+    server = await asyncio.get_running_loop().create_server(Server, "127.0.0.1", int(port), backlog=4096, ssl=tls)
+    await server.serve_forever()
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    asyncio.run(main(*sys.argv[1:]))
