@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 
 MAX_NAME_LENGTH = 1024
 MAX_NAMES = 1000
+LOCAL = "local:"
+"""Starts the name of a local tool. No pattern matches one unless it starts with this too."""
 
 # An id travels in the wake-halts header, which commas divide.
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")

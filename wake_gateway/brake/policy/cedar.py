@@ -10,7 +10,7 @@ import cedarpy
 
 from wake.schema.names import names_under
 from wake_gateway.brake.policy.selector import CallNames
-from wake_gateway.config.patterns import check_names
+from wake_gateway.config.patterns import LOCAL, check_names
 from wake_gateway.identity.caller import Caller
 
 # Cedar's parser recurses, and overflowing its stack would end the process.
@@ -61,7 +61,8 @@ class CedarPolicy:
     def forbids(self, caller: Caller, names: CallNames) -> str | None:
         """Why the call is forbidden, in words. Its tool or receiver is Cedar's resource."""
         if names.tools is None:
-            each = (self.forbids(caller, names._replace(tools=(tool,))) for tool in (*sorted(self.tools), _UNMENTIONED))
+            possible = sorted(tool for tool in self.tools if tool.startswith(LOCAL) == names.is_local)
+            each = (self.forbids(caller, names._replace(tools=(tool,))) for tool in (*possible, _UNMENTIONED))
             return next(filter(None, each), None)
         # Entities have no attributes, so callers and tools that no policy tells apart share one answer.
         if names.tools:

@@ -10,6 +10,7 @@ from wake_gateway.brake.policy.cedar import CedarPolicy
 from wake_gateway.brake.policy.directives import Charter
 from wake_gateway.brake.policy.selector import CallNames, Selector, SelectorIndex, chosen
 from wake_gateway.brake.policy.verdict import Denial
+from wake_gateway.config.patterns import LOCAL
 from wake_gateway.config.policies.spend import Unit
 from wake_gateway.identity.caller import Caller
 
@@ -60,17 +61,22 @@ class CompiledCharter:
             self._cedar = None if charter.never is None else CedarPolicy(charter.never)
         except ValueError as error:
             self._unreadable = self._denial("unreadable", str(error))
+        self._never_local = (
+            frozenset(tool for tool in self._cedar.tools if tool.startswith(LOCAL)) if self._cedar else ()
+        )
+        self.local_patterns = self._budgets.local_patterns.union(self._goals.local_patterns, self._never_local)
 
     def forbids(self, caller: Caller, names: CallNames) -> Denial | None:
-        detail = self._cedar and self._cedar.forbids(caller, names)
+        applies = self._never_local or not names.is_local
+        detail = self._cedar.forbids(caller, names) if self._cedar and applies else None
         return self._denial("never", detail) if detail else self._unreadable
 
     def budgets_for(self, names: CallNames, is_incidental: bool) -> list[BudgetCounter]:
-        bits = self._budgets.matching_any(names)
+        bits = self._budgets.matching_tools(names)
         return chosen(bits & ~self._budgets.unconditional if is_incidental else bits, self.budgets)
 
     def goals_for(self, names: CallNames) -> list[StoredCounter]:
-        return chosen(self._goals.matching_any(names), self.goals)
+        return chosen(self._goals.matching_tools(names), self.goals)
 
     def used(self, counts: Mapping[tuple[int, str], int]) -> list[float]:
         """Of each budget, in the unit that it is written in."""

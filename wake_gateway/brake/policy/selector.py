@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from wake.schema.names import names_under
 from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.config.brake import Rule
+from wake_gateway.config.patterns import LOCAL
 
 type Patterns = Sequence[str] | None
 
@@ -42,13 +43,22 @@ class CallNames(NamedTuple):
     paths: Sequence[str] = ()
     tokens: Sequence[str] = ()
 
-    @classmethod
-    def of(cls, call: Call) -> Self:
+    @property
+    def is_local(self) -> bool:
+        return type(self) is _LocalNames
+
+    @staticmethod
+    def of(call: Call) -> "CallNames":
         caller = call.caller
         callers = None if caller.chain_truncated else caller.under
         receivers = () if call.receiver is None else names_under(call.receiver)
         tools = () if call.tool is None else None if call.is_any_tool else (call.tool,)
-        return cls(callers, receivers, (call.route,), tools, (call.path,), (caller.token_id or "",))
+        kind = _LocalNames if call.is_local else CallNames
+        return kind(callers, receivers, (call.route,), tools, (call.path,), (caller.token_id or "",))
+
+
+class _LocalNames(CallNames):
+    """Those of a call to a local tool."""
 
 
 class PatternIndex:
@@ -90,6 +100,14 @@ class SelectorIndex:
                     lists = tuple(each and [path.removesuffix("*") + "*" for path in each] for each in lists)
                 self._fields.append((field, index := PatternIndex(lists)))
                 self.unconditional &= index.unconditional
+        local = [[tool for tool in each.tools or () if tool.startswith(LOCAL)] for each in selectors]
+        self.local_patterns = frozenset(tool for tools in local for tool in tools)
+        self._local = PatternIndex(local if self.local_patterns else ())
+        self._with_local = self._only_local = 0
+        for position, tools in enumerate(local):
+            if tools:
+                self._with_local |= 1 << position
+                self._only_local |= (len(tools) == len(selectors[position].tools or ())) << position
 
     def matching_all(self, names: CallNames) -> int:
         """The selectors whose every condition is met, as for flow rules and routes."""
@@ -97,10 +115,20 @@ class SelectorIndex:
         for field, index in self._fields:
             if (values := names[field]) is not None:
                 found &= index.matching(values)
-        return found
+        if names.is_local:
+            return found & self._naming_local(names.tools)
+        # The tools that a provider runs without naming them could be any but local ones.
+        return found & ~self._only_local if names.tools is None else found
+
+    def _naming_local(self, tools: Sequence[str] | None) -> int:
+        return self._with_local if tools is None else self._local.matching(tools)
+
+    def matching_tools(self, names: CallNames) -> int:
+        """As `matching_any`, for budgets and goals, which count a local tool only if they name it."""
+        return self._naming_local(names.tools) if names.is_local else self.matching_any(names)
 
     def matching_any(self, names: CallNames) -> int:
-        """The selectors with a condition that is met, or with no condition, as for halts, charters and budgets."""
+        """The selectors with a condition that is met, or with no condition, as for halts and charters."""
         found = self.unconditional
         for field, index in self._fields:
             found |= (self._all if (values := names[field]) is None else index.matching(values)) ^ index.unconditional

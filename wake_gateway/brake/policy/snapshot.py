@@ -21,7 +21,7 @@ CACHED_CALLS = 32768
 
 # All that a match depends on, which leaves out the arguments.
 _cache_key = attrgetter(
-    "caller", "route", "path", "tool", "receiver", "is_message", "continues", "incidental", "is_any_tool"
+    "caller", "route", "path", "tool", "receiver", "is_message", "continues", "incidental", "is_any_tool", "is_local"
 )
 
 type InForce = Halt | Quarantine | CompiledCharter
@@ -63,6 +63,9 @@ class PolicySnapshot:
         self.charters = [each for each in self.directives.values() if isinstance(each, CompiledCharter)]
         self.has_goals = any(each.goals for each in self.charters)
         self.has_model_budgets = any(each.model_budgets for each in self.charters)
+        named = (self.flow.selectors.local_patterns, *(each.local_patterns for each in self.charters))
+        self.local_patterns = rules.selectors.local_patterns.union(*named)
+        """How rules and charters name local tools."""
         self._halts = SelectorIndex([Selector() if each.fleet else _selector(each) for each in self.halts])
         self._charters = SelectorIndex([_selector(each.charter) for each in self.charters])
         self.halted = lru_cache(CACHED_CALLS)(self._halted)
@@ -102,6 +105,8 @@ class PolicySnapshot:
     def _match(self, call: Call) -> CallMatch:
         names = CallNames.of(call)
         charters = chosen(self._charters.matching_any(names), self.charters)
+        if call.is_local:
+            charters = [each for each in charters if each.local_patterns]
         is_new_work = (call.tool is not None or call.is_message) and not call.continues
         counting = charters if is_new_work else []
         call_rules = chosen(self.rules.selectors.matching_all(names), self.rules.call_rules)

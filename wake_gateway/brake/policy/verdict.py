@@ -28,6 +28,8 @@ class Call(msgspec.Struct, frozen=True):
     """It stands for the request that carries another call of its batch, and uses only the budgets that name it."""
     is_any_tool: bool = False
     """It lets a provider call tools that it doesn't list, so whatever applies to some tool applies to it."""
+    is_local: bool = False
+    """A model asks its agent to run it. Only what names a local tool applies to it."""
     arguments: bytes | Raw | None = None
     """As they were sent: a tool's arguments, a message's params, or the body of any other request."""
     ticket: str | None = None

@@ -75,6 +75,10 @@ class Limits:
             ]
         )
 
+    @property
+    def local_patterns(self) -> frozenset[str]:
+        return self._selectors.local_patterns
+
     def accounts(self, calls: Sequence[Call], *, is_model_call: bool) -> dict[Account, int]:
         """The accounts that a request draws on, each with the number of calls that it counts as there."""
         counts = Counter[int]()

@@ -43,6 +43,11 @@ class Meter:
     def configure(self, config: Config) -> None:
         self.written = config.limits
         self._limits, self._prices = Limits(config.limits), Prices(config.prices)
+        self.local_patterns = self._limits.local_patterns
+
+    def counts(self, call: Call) -> bool:
+        """Whether a limit counts this call to a tool."""
+        return bool(self._limits.accounts([call], is_model_call=False))
 
     async def sweep(self) -> None:
         await self._store.run_background(self._ledger.sweep, time())

@@ -49,6 +49,7 @@ class Namespace(StrEnum):
     PROCESSES = "processes"
     SANDBOXES = "sandboxes"
     TOOLS = "tools"
+    LISTINGS = "listings"
     OWNERS = "owners"
     OPEN_CALLS = "open"
     APPROVALS = "approvals"

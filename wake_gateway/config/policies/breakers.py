@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from wake_gateway.config.patterns import LOCAL
 from wake_gateway.config.policies.selection import check_ids, check_routes, check_selection, check_tools
 from wake_gateway.config.values import Duration, Name, Section
 
@@ -29,6 +30,8 @@ class BreakerSettings(Section, frozen=True):
         check_selection("breaker", self)
         if self.repeats is None and self.refusals is None:
             raise ValueError("a breaker needs repeats or refusals, or it never trips")
+        if self.repeats and any(tool.startswith(LOCAL) for tool in self.tools or ()):
+            raise ValueError("repeats compares results, and a local tool's result passes no route. Use refusals")
 
 
 def check_breakers(breakers: Sequence[BreakerSettings], routes: Collection[str]) -> None:

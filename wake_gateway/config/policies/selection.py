@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from wake_gateway.config.patterns import check_given, check_id, matches_any
+from wake_gateway.config.patterns import LOCAL, check_given, check_id, matches_any
 
 type Patterns = tuple[str, ...] | None
 
@@ -32,6 +32,10 @@ def check_selection(kind: str, table: Selection) -> None:
     check_given(path_prefixes=table.path_prefixes)
     if table.tools and table.receivers:
         raise ValueError(f"tools and receivers: no call has both, so write one {kind} for each")
+    for tool in table.tools or ():
+        kind, colon, name = tool.partition(":")
+        if colon and kind.strip().lower() + colon == LOCAL and (tool != LOCAL + name.strip() or not name):
+            raise ValueError(f'tools: {tool!r} names no local tool. Write "{LOCAL}{name.strip() or "*"}"')
     for prefix in table.path_prefixes or ():
         if not prefix.startswith("/"):
             raise ValueError(f"path_prefixes: {prefix!r} must start with /")
