@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable
 
+from wake_gateway.brake.local.listings import AgentListings
 from wake_gateway.brake.state.runtime import ExpiringRow, Namespace
 from wake_gateway.brake.state.store import Store
 from wake_gateway.brake.state.write_behind import BY_ITEM, WriteBehind
@@ -29,13 +30,18 @@ class ListedTools:
         """The routes that are configured now."""
         self._store = store
         self._rows = WriteBehind(store, BY_ITEM)
-        self.save = self._rows.save
+        self.by_agent = AgentListings(store)
         self.forget()
+
+    async def save(self) -> None:
+        await self._rows.save()
+        await self.by_agent.save()
 
     def forget(self) -> None:
         """Makes the next listings be saved again."""
         self._known: dict[str, set[str]] = {}
         self._count = 0
+        self.by_agent.forget()
         self._renewal_due = time.monotonic() + RENEWED_SECONDS
 
     def listed(self, route: str, names: Iterable[object]) -> None:
