@@ -48,6 +48,9 @@ class Applier:
             effects.CountSuccess: lambda it: brake.record_success(it.call, completed_task=it.task),
             effects.Remember: lambda it: brake.remember(it.context.owner, it.owned_ids, it.continuations),
             effects.NoteTools: lambda it: brake.tools.listed(it.route, it.names),
+            effects.NoteListing: lambda it: brake.tools.by_agent.listed(
+                it.context.caller.name, it.context.route.name, it.page, it.digest, it.tools
+            ),
             effects.PinListing: lambda it: brake.pinning.listed(it.route, it.page, it.shown),
             effects.CountAnswer: lambda it: breakers.answered(it.call, it.result),
             effects.Send: lambda it: network.send(it.outgoing),

@@ -68,6 +68,15 @@ class NoteTools(Effect, frozen=True):
     names: list[object]
 
 
+class NoteListing(Effect, frozen=True):
+    """The request's caller got this page of its route's tools, which are therefore no local ones."""
+
+    context: RequestContext
+    page: bytes
+    digest: bytes
+    tools: list[dict[str, object]]
+
+
 class PinListing(Effect, frozen=True):
     """A route with `pin_tools` listed something that is not yet stored. `shown` are the tools that the caller gets."""
 

@@ -8,7 +8,7 @@ from wake.schema import events
 from wake_gateway.capture.events import label
 from wake_gateway.capture.payloads import json_payload
 from wake_gateway.core.context import RequestContext
-from wake_gateway.core.handlers.effects import AddOrigin, Effect, Finish, NoteTools
+from wake_gateway.core.handlers.effects import AddOrigin, Effect, Finish, NoteListing, NoteTools
 from wake_gateway.core.handlers.mcp.calls import McpCall, describe
 from wake_gateway.core.handlers.mcp.sessions import Sessions
 from wake_gateway.protocols import jsontext, mcp
@@ -51,6 +51,8 @@ def listing(call: McpCall, answer: ServerMessage, sessions: Sessions) -> list[Ef
         noted.append(NoteTools(context.route.name, [tool.get("name") for tool in jsontext.objects_in(listed)]))
     digest = sha256(bytes(answer.result) if listed is None else msgspec.json.encode(listed)).digest()
     page = f"{call.method} {jsontext.object_at(jsontext.value_of(params)).get('cursor')}"[:256].encode()
+    if noted:
+        noted.append(NoteListing(context, page, digest, jsontext.objects_in(listed)))
     if not sessions.is_new_listing(context.route.name, context.caller.name, page, digest):
         return noted
     kind = events.TOOL_LISTING if is_tools else events.MCP_MESSAGE
