@@ -30,6 +30,7 @@ from wake_collector.provenance.ingest.indexed_events import AgentSummary, Erased
 from wake_collector.provenance.query.blast import Blast, blast
 from wake_collector.provenance.query.why import Why, why
 from wake_collector.provenance.scrub import remaining, scrub
+from wake_collector.provenance.search import is_packed, pack, search
 from wake_collector.record.erasure import Erasures
 from wake_collector.record.payloads import PayloadReader
 from wake_collector.record.trust import Trust
@@ -66,14 +67,14 @@ class Index:
     def events(self, wanted: Filter = EVERYTHING, limit: int = 100) -> list[IndexedEvent]:
         """The newest `limit` events that match, in the log's order."""
         with self._current() as (database, _):
-            return indexed_events.listing(database, wanted, limit)
+            return _listing(database, wanted, limit)
 
     def scan(self, wanted: Filter) -> Iterator[IndexedEvent]:
         """Every event that matches, in the log's order."""
         with self._current() as (database, checkpoint):
             for first in range(0, checkpoint.size, SCANNED_AT_ONCE):
                 some = replace(wanted, after=first - 1, before=first + SCANNED_AT_ONCE)
-                yield from indexed_events.listing(database, some, SCANNED_AT_ONCE)
+                yield from _listing(database, some, SCANNED_AT_ONCE)
 
     def follow(self, wanted: Filter, backlog: int) -> Iterator[list[IndexedEvent]]:
         """The newest `backlog` events that match, and then each later batch, for ever."""
@@ -205,7 +206,7 @@ class Index:
         with connect(self._folder) as database:
             with transaction(database):
                 checkpoint = self._head(database, reader)
-                is_behind = indexed(database)[0] != checkpoint.size or remaining(database)
+                is_behind = indexed(database)[0] != checkpoint.size or remaining(database) or not is_packed(database)
                 if not is_behind and not (edges and pending(database)):
                     yield database, checkpoint
                     return
@@ -216,6 +217,8 @@ class Index:
                     if follow(database, reader, Trust.load(self._public), checkpoint, self._progress):
                         checkpoint = self._head(database, reader)
                 scrub(database, self._progress, patience)
+                if not is_packed(database):
+                    pack(database)
                 if edges:
                     derive(database, self._progress)
                 # The view begins under the lock, before another command can take edges away to derive them again.
@@ -240,6 +243,10 @@ class Index:
             raise LogDamaged(missing, CHECKPOINT) from None
         check_continues(reader, followed, checkpoint, self._folder)
         return checkpoint
+
+
+def _listing(database: sqlite3.Connection, wanted: Filter, limit: int) -> list[IndexedEvent]:
+    return (indexed_events.listing if wanted.search is None else search)(database, wanted, limit)
 
 
 def _record(

@@ -36,8 +36,8 @@ _DELETE_UNHELD = (
     "DELETE FROM readings WHERE abs(item) NOT IN (SELECT id FROM passages)",
     "DELETE FROM listings WHERE passage NOT IN (SELECT id FROM passages)",
     "DELETE FROM listed WHERE passage NOT IN (SELECT passage FROM listings)",
-    # To delete a row from the full-text index would only add a note, which spells out its words once more.
-    "INSERT INTO passages_fts (passages_fts) VALUES ('rebuild')",
+    "DELETE FROM blocks",
+    "UPDATE progress SET packed = 0",
     "DELETE FROM erasing",
 )
 

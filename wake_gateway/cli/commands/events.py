@@ -28,7 +28,7 @@ _KINDS = (
 @click.option("--until", "until_ns", type=Moment(), help="The same forms as --since.")
 @click.option("--refused", is_flag=True, help="Calls that were refused or cut.")
 @click.option("--invalid", is_flag=True, help="Events whose signature doesn't hold.")
-@click.option("-s", "--search", metavar="WORDS", help="Payloads that hold these words, in this order.")
+@click.option("-s", "--search", metavar="TEXT", help="Any part of a value or a rule's id, however it is spaced.")
 @json_option
 @config_option
 def tail(count: int, follow: bool, as_json: bool, config_path: str | None, **wanted: Any) -> None:

@@ -27,7 +27,8 @@ _HASHING = hash((1, 2, 3)) & 0x7FFFFFFF
 
 _SCHEMA = """
 -- `scrub` counts the steps that remain before no byte of erased text is left in the files.
-CREATE TABLE progress (size INTEGER, origin TEXT, log_size INTEGER, root BLOB, scrub INTEGER);
+-- `packed` counts the events that a search can find.
+CREATE TABLE progress (size INTEGER, origin TEXT, log_size INTEGER, root BLOB, scrub INTEGER, packed INTEGER);
 
 -- Of the events that claim one id, the one with `standing` owns it.
 CREATE TABLE events (
@@ -54,9 +55,15 @@ CREATE TABLE passages (
 CREATE TABLE members (member INTEGER, run INTEGER, PRIMARY KEY (member, run)) WITHOUT ROWID;
 CREATE TABLE readings (key BLOB PRIMARY KEY, item INTEGER) WITHOUT ROWID;
 CREATE TABLE holders (passage INTEGER, event INTEGER, PRIMARY KEY (passage, event)) WITHOUT ROWID;
+CREATE INDEX holders_by_event ON holders (event);
 CREATE TABLE secrets (
     digest TEXT, received INTEGER, event INTEGER, PRIMARY KEY (digest, received, event)
 ) WITHOUT ROWID;
+
+-- What a search reads. A block is the folded text of the passages from `first` to `last`, with arrays of their ids and
+-- of where each ends. `causes` has the folded ids of the rules, halts and approvals that an event names.
+CREATE TABLE blocks (first INTEGER PRIMARY KEY, last INTEGER, text BLOB, ids BLOB, ends BLOB);
+CREATE TABLE causes (event INTEGER PRIMARY KEY, names BLOB);
 
 CREATE TABLE origins (event INTEGER, name TEXT, derived INTEGER, quote TEXT, PRIMARY KEY (event, name)) WITHOUT ROWID;
 CREATE INDEX origins_by_name ON origins (name);
@@ -148,8 +155,6 @@ def _is_current(folder: Path) -> bool:
 
 
 def _create(folder: Path) -> None:
-    from sqlite_utils import Database
-
     followed = (None, 0, None)
     if (folder / FILE).exists():
         # An index of another format is built again, but still knows which log it followed.
@@ -159,12 +164,10 @@ def _create(folder: Path) -> None:
         stale.unlink()
     draft = folder / "draft.db"
     draft.touch(mode=0o600)
-    with closing(Database(draft)) as database:
+    with closing(sqlite3.connect(draft, isolation_level=None)) as database:
         database.execute("PRAGMA synchronous = OFF")
         database.executescript(_SCHEMA)
-        with database.conn:
-            database.execute("INSERT INTO progress VALUES (0, ?, ?, ?, 0)", followed)
-        database.table("passages").enable_fts(["text", "name"])
+        database.execute("INSERT INTO progress VALUES (0, ?, ?, ?, 0, 0)", followed)
         database.executescript(f"PRAGMA user_version = {FORMAT}; PRAGMA application_id = {_HASHING};")
-        database.enable_wal()
+        database.execute("PRAGMA journal_mode = WAL")
     draft.replace(folder / FILE)

@@ -110,7 +110,7 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True):
     refused: bool = False
     invalid: bool = False
     search: str | None = None
-    """Words that stand in this order in the payload. The last may be the start of a word."""
+    """Any part of a value in the payload, or of the id of a rule, halt or approval. See `fold`."""
     after: int | None = None
     before: int | None = None
 
@@ -188,12 +188,17 @@ def shortest_ref(database: sqlite3.Connection, event: IndexedEvent) -> str:
 
 
 def listing(database: sqlite3.Connection, wanted: Filter, limit: int) -> list[IndexedEvent]:
-    """The newest `limit` events that match, in the log's order."""
-    conditions = list(_conditions(wanted))
-    where = " AND ".join(condition for condition, _ in conditions) or "1"
-    values = [string(value) if isinstance(value, str) else value for _, given in conditions for value in given]
+    """The newest `limit` events that match all but the filter's `search`, in the log's order."""
+    where, values = condition(wanted)
     found = list(select(database, f"WHERE {where} ORDER BY position DESC LIMIT ?", *values, min(limit, LATEST_NS)))
     return found[::-1]
+
+
+def condition(wanted: Filter) -> tuple[str, list[object]]:
+    """All but the filter's `search`, as SQL about a row of `events`, and its parameters."""
+    conditions = list(_conditions(wanted))
+    values = [string(value) if isinstance(value, str) else value for _, given in conditions for value in given]
+    return " AND ".join(test for test, _ in conditions) or "1", values
 
 
 def _conditions(wanted: Filter) -> Iterator[tuple[str, tuple[object, ...]]]:
@@ -211,14 +216,6 @@ def _conditions(wanted: Filter) -> Iterator[tuple[str, tuple[object, ...]]]:
         yield "kind = 'denied'", ()
     if wanted.invalid:
         yield "problem IS NOT NULL", ()
-    if wanted.search is not None:
-        # Quoted, the words are never read as FTS5's own syntax.
-        phrase = '"{}" *'.format(wanted.search.replace('"', " ").replace("\0", " "))
-        found = """WITH RECURSIVE found(id) AS (
-            SELECT rowid FROM passages_fts WHERE passages_fts MATCH ?
-            UNION SELECT run FROM found JOIN members ON member = found.id
-        ) SELECT id FROM found"""
-        yield f"position IN (SELECT event FROM holders WHERE passage IN ({found}))", (phrase,)
     bounds = {
         "end_ns >= ?": wanted.since_ns,
         "start_ns <= ?": wanted.until_ns,

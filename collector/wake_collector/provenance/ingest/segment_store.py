@@ -53,9 +53,6 @@ class SegmentStore:
         number = self.database.execute(
             "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, NULL)", (key, *values)
         ).lastrowid
-        self.database.execute(
-            "INSERT INTO passages_fts (rowid, text, name) VALUES (?, ?, ?)", (number, segment.text, segment.name)
-        )
         return number or 0
 
     def add_all(self, segments: Iterable[Segment]) -> list[int]:
