@@ -11,6 +11,7 @@ import string
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from hashlib import sha256
+from itertools import chain, starmap
 from typing import NamedTuple
 from zlib import crc32
 
@@ -95,7 +96,7 @@ class Splitter:
         draft, members = context.draft(), context.members
         self._drafts.append((context, draft))
 
-        def member(key: str | None, text: Raw) -> Fragment:
+        def member(key: str, text: bytes | Raw) -> Fragment:
             if key == draft.history_key:
                 tree = draft.fold("parts", self._scope, _Level(), lambda tree, at: self._grown(tree, draft.message(at)))
                 return _unlisted(tree)
@@ -104,7 +105,10 @@ class Splitter:
                 return draft.remember(f"parts of {key}", (self._scope, bytes(text)), lambda: self._member(text))
             return self._member(text)
 
-        found = self._container(b"{}", list(members.items()), CONTEXT_PART_BYTES, member)
+        large = {key: text for key, text in members.items() if len(text) >= CONTEXT_PART_BYTES}
+        self._spend(STEP_BYTES * len(large) + len(members) * 256)
+        outline = _encode({key: Raw(_stand_in(text)) if key in large else text for key, text in members.items()})
+        found = self._filled(outline, list(large.values()), starmap(member, large.items())) if large else None
         return self._bounded(found, MAX_ROOT_BYTES) if found else self._leaf(_encode(members))
 
     def value(self, text: bytes | Raw) -> Fragment:
@@ -122,42 +126,40 @@ class Splitter:
     def _value(self, text: bytes | Raw, part_bytes: int, depth: int) -> Fragment:
         if len(text) < part_bytes:
             return literal(*self._redacted(valid_utf8(text)))
-        self._spend(len(text) // 4)
-        opener, members = jsontext.opener(text), list[tuple[str | None, Raw]]()
-        if depth < MAX_DEPTH:
-            members += (jsontext.pairs(text) or ()) if opener == b"{" else ((None, each) for each in _items(text))
-        brackets = b"{}" if opener == b"{" else b"[]"
-        found = self._container(brackets, members, part_bytes, lambda _, each: self._value(each, part_bytes, depth + 1))
+        leaves = list[bytes | Raw]()
+        outline = self._outline(text, part_bytes, depth, leaves)
+        found = self._filled(outline, leaves, map(self._leaf, leaves)) if leaves[0] is not text else None
         return self._bounded(found, part_bytes) if found else self._leaf(text)
 
-    def _container(
-        self,
-        brackets: bytes,
-        members: Sequence[tuple[str | None, Raw]],
-        part_bytes: int,
-        split: Callable[[str | None, Raw], Fragment],
-    ) -> Fragment | None:
-        """None if it has no large member, or if one stands under a secret's name, and must be redacted with that."""
-        if not (large := [member for member in members if len(member[1]) >= part_bytes]):
+    def _outline(self, text: bytes | Raw, part_bytes: int, depth: int, leaves: list[bytes | Raw]) -> bytes:
+        """A large value with a stand-in for each of its `leaves`: the large values that hold no large value."""
+        self._spend(len(text) // 4 + STEP_BYTES)
+        opener, members = jsontext.opener(text), list[tuple[bytes, Raw]]()
+        if depth < MAX_DEPTH and opener == b"{":
+            members = [(_encode(str(key)) + b":", each) for key, each in jsontext.pairs(text) or ()]
+        elif depth < MAX_DEPTH and opener == b"[":
+            members = [(b"", each) for each in _items(text)]
+        self._spend(len(members) * 256)
+        count, texts = len(leaves), []
+        for key, each in members:
+            texts.append(key + (each if len(each) < part_bytes else self._outline(each, part_bytes, depth + 1, leaves)))
+        if len(leaves) > count:
+            return (b"{%b}" if opener == b"{" else b"[%b]") % b",".join(texts)
+        leaves.append(text)
+        return _stand_in(text)
+
+    def _filled(self, outline: bytes, leaves: Sequence[bytes | Raw], split: Iterable[Fragment]) -> Fragment | None:
+        """None if a leaf stands under a secret's name, and must be redacted with that. `split` has one for each."""
+        rest, kinds = self._redacted(valid_utf8(outline))
+        if rest.count(_MARKER) != len(leaves):
             return None
-        self._spend(STEP_BYTES * len(large) + len(members) * 256)
-        texts, stand_ins = [], []
-        for key, value in members:
-            if is_large := len(value) >= part_bytes:
-                stand_ins.append(_STAND_INS.get(jsontext.opener(value), b'"%b"' % _MARKER))
-            texts.append(
-                (b"" if key is None else _encode(str(key)) + b":") + (stand_ins[-1] if is_large else bytes(value))
-            )
-        rest, kinds = self._redacted(valid_utf8(brackets[:1] + b",".join(texts) + brackets[1:]))
-        if rest.count(_MARKER) != len(large):
-            return None
-        fragments, start = list[Fragment](), 0
-        for stand_in, (key, value) in zip(stand_ins, large, strict=True):
+        texts, start = [], 0
+        for stand_in in map(_stand_in, leaves):
             if (end := rest.find(stand_in, start)) < 0:
                 return None
-            fragments += (self._text(rest[start:end], kinds), split(key, value))
+            texts.append(self._text(rest[start:end], kinds))
             start = end + len(stand_in)
-        return join([*fragments, self._text(rest[start:], kinds)])
+        return join([*chain.from_iterable(zip(texts, split, strict=True)), self._text(rest[start:], kinds)])
 
     def _member(self, text: bytes | Raw) -> Fragment:
         def split(same: bytes | Raw) -> Fragment:
@@ -182,14 +184,24 @@ class Splitter:
         return self._value(text, CONTEXT_PART_BYTES, 2)
 
     def _leaf(self, text: bytes | Raw) -> Fragment:
-        return self._once(b"leaf", text, lambda whole: self._file(*self._redacted(valid_utf8(whole))))
+        """It is known by the digests of its slices, which also name its files unless it must be changed."""
+        self._spend(len(text) // 8)
+        digests = _digests(text)
+
+        def make() -> Fragment:
+            redacted, kinds = self._redacted(valid_utf8(whole := bytes(text)))
+            return self._file(redacted, kinds, digests if redacted is whole else None)
+
+        return self._known_as(b"leaf" + sha256("".join(digests).encode()).digest(), make)
 
     def _once(self, kind: bytes, text: bytes | Raw, make: Callable[[bytes | Raw], Fragment]) -> Fragment:
         self._spend(len(text) // 8)
-        key = kind + sha256(text).digest()
+        return self._known_as(kind + sha256(text).digest(), lambda: make(text))
+
+    def _known_as(self, key: bytes, make: Callable[[], Fragment]) -> Fragment:
         if (fragment := self.learnt.get(key) or self._recall(key)) is None:
             self._spend(STEP_BYTES)
-            fragment = self.learnt[key] = make(text)
+            fragment = self.learnt[key] = make()
         return fragment
 
     def _redacted(self, text: bytes) -> tuple[bytes, frozenset[str]]:
@@ -203,20 +215,21 @@ class Splitter:
     def _text(self, text: bytes, kinds: frozenset[str]) -> Fragment:
         return literal(text, kinds) if len(text) <= MAX_INLINE_BYTES else self._file(text, kinds)
 
-    def _file(self, text: bytes, kinds: frozenset[str]) -> Fragment:
-        slices = [text[start : start + MAX_PART_BYTES] for start in range(0, len(text), MAX_PART_BYTES)]
-        named = Fragment(b",".join(self._store(each, is_list=False) for each in slices), len(text), kinds)
-        return named if len(slices) == 1 else self._list(named)
+    def _file(self, text: bytes, kinds: frozenset[str], digests: list[str] | None = None) -> Fragment:
+        slices = zip(range(0, len(text), MAX_PART_BYTES), digests or _digests(text), strict=True)
+        pieces = [self._store(text[at : at + MAX_PART_BYTES], digest, is_list=False) for at, digest in slices]
+        named = Fragment(b",".join(pieces), len(text), kinds)
+        return named if len(pieces) == 1 else self._list(named)
 
     def _bounded(self, fragment: Fragment, limit: int) -> Fragment:
         return fragment if len(fragment.pieces) <= limit else self._list(fragment)
 
     def _list(self, fragment: Fragment) -> Fragment:
-        return Fragment(self._store(b"[%b]" % fragment.pieces, is_list=True), fragment.size, fragment.kinds)
+        data = b"[%b]" % fragment.pieces
+        return Fragment(self._store(data, sha256(data).hexdigest(), is_list=True), fragment.size, fragment.kinds)
 
-    def _store(self, data: bytes, *, is_list: bool) -> bytes:
+    def _store(self, data: bytes, digest: str, *, is_list: bool) -> bytes:
         """The piece that names the file."""
-        digest = sha256(data).hexdigest()
         piece = b'{"%b":"%b"}' % (b"list" if is_list else b"part", digest.encode())
         if piece not in self.learnt and self._recall(piece) is None:
             self.parts[digest], self.learnt[piece] = Upload(digest, is_list, data), _SPOOLED
@@ -259,6 +272,15 @@ def join(fragments: Iterable[Fragment], separator: bytes = b"") -> Fragment:
         size += fragment.size
         kinds = kinds | fragment.kinds if fragment.kinds else kinds
     return Fragment(b"".join(texts), size, kinds)
+
+
+def _stand_in(text: bytes | Raw) -> bytes:
+    return _STAND_INS.get(jsontext.opener(text), b'"%b"' % _MARKER)
+
+
+def _digests(text: bytes | Raw) -> list[str]:
+    whole = memoryview(text)
+    return [sha256(whole[at : at + MAX_PART_BYTES]).hexdigest() for at in range(0, len(whole), MAX_PART_BYTES)]
 
 
 def _items(text: bytes | Raw) -> list[Raw]:

@@ -23,6 +23,7 @@ MAX_ITEMS = 2_000_000
 """An item that is not decoded takes 50 bytes."""
 OUTLINE_DEPTH = 4
 ABSENT = Raw()
+_FEW_ITEMS = 256
 
 type Members = dict[str, Raw]
 type Decode[T] = Callable[[bytes | Raw], T]
@@ -68,6 +69,10 @@ def first_items(text: bytes | Raw, what: str, most: int) -> list[Raw]:
 
 def all_items(text: bytes | Raw) -> list[Raw] | None:
     """None unless `text` is an array of few enough items."""
+    # A long array mostly has a few long items, and finding that out is quicker than counting its commas.
+    start = leniently(_array_start(_FEW_ITEMS).decode, text) if len(text) > MAX_ITEMS else None
+    if start is not None and not (found := msgspec.structs.astuple(start))[-1]:
+        return list(filter(None, found))
     return None if is_crowded(text, MAX_ITEMS) else leniently(_items, text)
 
 
