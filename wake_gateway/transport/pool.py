@@ -6,10 +6,11 @@ import ssl
 import time
 from functools import lru_cache, partial
 
-from wake_gateway.core.routes import Route
+from wake_gateway.core.routes import STDIO, Route
 from wake_gateway.identity.service import Identity
 from wake_gateway.identity.svids.contexts import by_host_name
 from wake_gateway.transport import outbound_proxy
+from wake_gateway.transport.stdio.servers import StdioServers
 from wake_gateway.transport.upstream import HttpUpstream, Upstream
 
 CONNECT_SECONDS = 30
@@ -50,13 +51,15 @@ class _Idle:
 class Pool:
     """Gives a relay the `Upstream` for a route."""
 
-    def __init__(self, identity: Identity) -> None:
+    def __init__(self, identity: Identity, servers: StdioServers | None = None) -> None:
+        self._servers = servers
         self._idle: dict[Route, _Idle] = {}
         self._for_route = lru_cache(maxsize=1024)(lambda route: identity.upstream_context(route.settings))
 
     def take(self, route: Route) -> Upstream | None:
-        idle = self._idle.get(route)
-        return None if idle is None else idle.take(time.monotonic())
+        if (idle := self._idle.get(route)) is not None:
+            return idle.take(time.monotonic())
+        return self._servers.upstream() if self._servers and route.site.scheme == STDIO else None
 
     async def connect(self, route: Route) -> Upstream:
         tls, upstream = self._context_for(route), HttpUpstream(partial(self._keep, route))
