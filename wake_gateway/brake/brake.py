@@ -152,7 +152,7 @@ class Brake:
 
     def on_stop(self, listener: Callable[[StopCheck], None]) -> None:
         """Has `listener` called after each halt and each charter's expiry, with a check for whom they stop."""
-        self.replica.exchanges.after_stop = listener
+        self.replica.exchanges.after_stop.append(listener)
 
     def epoch(self) -> str:
         """The id of the state whose halts this gateway enforces. Empty until it has read one."""

@@ -47,7 +47,7 @@ class InFlight:
     def __init__(self) -> None:
         self.open: dict[int, Cuttable] = {}
         self.cuts = BoundedDict[str, CutSummary](REPORTED_CAUSES)
-        self.after_stop: Callable[[StopCheck], None] = lambda _: None
+        self.after_stop: list[Callable[[StopCheck], None]] = []
 
     def cut(self, check: StopCheck) -> None:
         """Cuts each exchange that `check` refuses, and counts it under each of the causes."""

@@ -96,7 +96,7 @@ class RequestContext(msgspec.Struct, eq=False):
         if (options := headers.get(b"connection", b"keep-alive").lower()) != b"keep-alive":
             dropped |= {option.strip() for option in options.split(b",")}
         fields = self.route.fields + without(self.head.fields, dropped) + [field for field in own if field[1]]
-        return Outgoing(self.route, method or self.head.method, target or self.target, fields, body)
+        return Outgoing(self.route, method or self.head.method, target or self.target, fields, body, self.caller)
 
     def within_route(self, url: str, alias: Site | None = None) -> tuple[str, str] | None:
         """The rest of the path and the query that lead to an upstream's URL, or None when it lies outside the route.

@@ -40,6 +40,7 @@ from wake_gateway.transport import service_ports
 from wake_gateway.transport.listener import Listeners
 from wake_gateway.transport.network import Network
 from wake_gateway.transport.pool import Pool
+from wake_gateway.transport.stdio.servers import StdioServers
 
 TICK_SECONDS = 2
 DRAIN_TICK_SECONDS = 0.05
@@ -68,7 +69,9 @@ class GatewayApp:
         self._spool = Spool(config.home / "spool", config.spool.max_bytes)
         self._brake = Brake(config, self._spool.put)
         self._identity = Identity(config, self._brake.claim_proof, expirations=self._brake.agents.expirations)
-        self._pool = Pool(self._identity)
+        self._servers = StdioServers(config, self._brake.halted)
+        self._brake.on_stop(self._servers.stop_halted)
+        self._pool = Pool(self._identity, self._servers)
         self._network = Network(self._pool)
         self._gateway = Gateway(config, self._identity, self._brake, self._spool, self._network)
         self._exporter = Exporter(self._spool, config, self._identity, self._gateway.recorder)
@@ -87,6 +90,7 @@ class GatewayApp:
             await part.start()
             cleanup.push_async_callback(part.stop)
         await self._serve_operators_and_sdks()
+        cleanup.push_async_callback(self._servers.close)
         cleanup.push_async_callback(self._drain)
         await self._listeners.listen("gateway.listen", settings.listen, self._tls_at(settings.listen))
         if (address := settings.proxy_listen) is not None:
@@ -149,6 +153,7 @@ class GatewayApp:
             state=self._brake.store.place,
             replicas=await standings(self._brake.replica),
             expired=self._brake.agents.expired(),
+            servers=self._servers.status(),
         )
 
     async def _reload(self, operator: str) -> Any:
@@ -158,6 +163,7 @@ class GatewayApp:
         self._identity.reload(config)
         self._brake.reload(config)
         self._gateway.reload(config, router)
+        self._servers.configure(config)
         old, self._config = self._config, config
         redactor.configure(config.redact.patterns, config.redact.fields)
         self._brake.record_change("reload", operator, {"changed": changes, **describe_rules(config)})
@@ -182,7 +188,13 @@ class GatewayApp:
             self._brake.notices.note_health(self._problems() + [f"its events wait in the spool: {error}"] * bool(error))
 
     async def _keep_time(self) -> None:
-        chores = (self._listeners.tick, self._pool.close_idle, self._gateway.tick, self._tell_health)
+        chores = (
+            self._listeners.tick,
+            self._pool.close_idle,
+            self._servers.tick,
+            self._gateway.tick,
+            self._tell_health,
+        )
         while True:
             await asyncio.sleep(TICK_SECONDS)
             now = time.monotonic()

@@ -10,6 +10,7 @@ from wake_gateway.brake.control.client import Control
 from wake_gateway.brake.control.results import LastSeen, ReplicaStanding
 from wake_gateway.capture.spool.health import SpoolHealth
 from wake_gateway.config.file import Config
+from wake_gateway.transport.stdio.status import ServerStatus
 
 COLLECTOR_SECONDS = 5
 
@@ -30,6 +31,7 @@ class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
     spool: SpoolHealth | None = None
     state: str | None = None
     replicas: list[ReplicaStanding] = []
+    servers: list[ServerStatus] = []
     expired: list[LastSeen] = []
     """Callers that are refused for an expired credential, which is no fault of the gateway's."""
 

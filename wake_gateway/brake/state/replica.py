@@ -273,7 +273,8 @@ class Replica:
             return denial or (snapshot.expired(caller, receiver, now) if any_expired else None)
 
         self.exchanges.cut(check)
-        self.exchanges.after_stop(check)
+        for listener in self.exchanges.after_stop:
+            listener(check)
         self._await_expiry(now)
 
     def _await_expiry(self, now: float = 0) -> None:

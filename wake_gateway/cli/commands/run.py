@@ -139,7 +139,7 @@ def _print_next_steps(config: Config) -> None:
         "Wake is up. Point agents at:" if config.routes else f"Wake is up at {config.gateway.url}, with no routes."
     ]
     for name, route in config.routes.items():
-        lines.append(f"  {config.gateway.url}/{route.kind}/{name}  ->  {route.upstream.partition('?')[0]}")
+        lines.append(f"  {config.gateway.url}/{route.kind}/{name}  ->  {route.destination}")
     if proxy := config.gateway.proxy_listen:
         url = config.gateway.url_of(proxy)
         lines.append(f"  {url}  as HTTPS_PROXY, trusting {config.home / 'public' / 'proxy-ca.pem'}")

@@ -4,7 +4,7 @@ import click
 
 from wake_gateway.brake.control.client import Control
 from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import print_json, say
+from wake_gateway.cli.output import plain, print_json, say
 from wake_gateway.config.file import load_config
 from wake_gateway.config.values import format_time
 
@@ -39,6 +39,9 @@ def status(config_path: str | None, as_json: bool) -> None:
                 remarks = ", this one" * each.answered + ": lost its lease" * (not each.has_lease)
                 say(f"{'replica':<10} {each.name}{remarks}")
             say(f"{'spool':<10} events waiting: {spool.waiting:,}; lost: {spool.lost:,}")
+        for server in gateway.servers:
+            remarks = f"; restarts: {server.restarts:,}; last error: {server.last_error}" * bool(server.last_error)
+            say(f"{'server':<10} {server.route} for {plain(server.agent)}: {server.state}{remarks}")
         for caller in gateway.expired[:EXPIRED_SHOWN]:
             say(f"{'refused':<10} {caller.agent}: its credential expired at {format_time(caller.expired or 0)}")
         if (more := len(gateway.expired) - EXPIRED_SHOWN) > 0:
