@@ -21,6 +21,8 @@ class PolicyReport(msgspec.Struct, frozen=True):
     report_only: bool
     terms: dict[str, str]
     """Its other settings that are given, each as text."""
+    allows: str = ""
+    """A limit's amount and period, as its refusals word them."""
 
 
 def policies_in(settings: Settings) -> list[PolicyReport]:
@@ -38,5 +40,7 @@ def _report(table: Rule | LimitSettings | BreakerSettings) -> PolicyReport:
     if isinstance(table, Rule):
         kind = "flow rule" if isinstance(table, FlowRule) else "rule"
         return PolicyReport(table.id, kind, f"policy:{table.id}", _ACTIONS[table.action], table.report_only, terms)
-    kind, action = ("limit", "deny") if isinstance(table, LimitSettings) else ("breaker", table.action)
-    return PolicyReport(table.id, kind, f"{kind}:{table.id}", _ACTIONS[action], False, terms)
+    if isinstance(table, LimitSettings):
+        allows = f"{table.unit.describe(table.amount)} in {table.per}"
+        return PolicyReport(table.id, "limit", f"limit:{table.id}", _ACTIONS["deny"], False, terms, allows)
+    return PolicyReport(table.id, "breaker", f"breaker:{table.id}", _ACTIONS[table.action], False, terms)

@@ -1,0 +1,41 @@
+"""A call's arguments as a person reads them, with every digit of every number."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+
+def parse_exactly(text: str | bytes, *, allows_repeats: bool = True) -> Any:
+    """Numbers stay as they are written. Raises ValueError or RecursionError."""
+    hook = None if allows_repeats else _without_repeats
+    raw = msgspec.Raw
+    return json.loads(text, parse_float=raw, parse_int=raw, parse_constant=raw, object_pairs_hook=hook)
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and any other value from `parse_exactly` as indented JSON."""
+    if isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.format(msgspec.json.encode(value)).decode()
+    except (ValueError, RecursionError):
+        # It holds half of a surrogate pair, or NaN.
+        return json.dumps(value, default=lambda number: bytes(number).decode())
+
+
+def named_arguments(given: object) -> list[tuple[str, str]]:
+    """Each argument's name and text. `given` may be JSON still. What is no plain object has one, with no name."""
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            given = parsed if isinstance(parsed := parse_exactly(given, allows_repeats=False), dict) else given
+    if isinstance(given, dict):
+        return [(name, as_text(value)) for name, value in given.items()]
+    return [] if given in (None, "") else [("", as_text(given))]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return members
