@@ -4,7 +4,6 @@ import asyncio
 import re
 import shlex
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -12,10 +11,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from wake_collector.console.background_check import BackgroundCheck, CheckResult
-from wake_collector.console.fleet import FleetView, fleet_of
+from wake_collector.console.fleet import Fleet, FleetView
 from wake_collector.console.graph_view import MAX_DETAIL, BlastView, WhyView, blast_view, why_view
 from wake_collector.console.rows import EventDetail, EventRow, detail_of, row_of
-from wake_collector.console.sources import Sources, in_thread
+from wake_collector.console.sources import Lookup, NoParams, Sources, in_thread, look_up
+from wake_collector.console.views.endpoints import endpoints
 from wake_collector.errors import WakeError
 from wake_collector.log.errors import LogDamaged
 from wake_collector.log.reader import LogReader, NoLog
@@ -24,8 +24,6 @@ from wake_collector.provenance.index import Index
 from wake_collector.provenance.ingest.indexed_events import Filter, NoSuchEvent
 from wake_collector.verification.checker import load_log_key
 
-ANSWER_SECONDS = 8
-INDEX_SECONDS = 1
 MAX_ROWS = 500
 # An audit derives every edge, and new events wait for that. Above this size it runs only when it is asked for.
 MAX_AUDITED_UNASKED = 20_000
@@ -34,11 +32,7 @@ VERIFY_NICENESS = 15
 _EVENT_NAME = re.compile(r"@[0-9]+|[0-9a-fA-F-]{8,36}")
 
 
-class _NoParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class _SearchParams(_NoParams, frozen=True):
+class _SearchParams(NoParams, frozen=True):
     search: str = ""
 
 
@@ -53,17 +47,17 @@ class _ListParams(_SearchParams, frozen=True):
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)] = 100
 
 
-class _EventParams(_NoParams, frozen=True):
+class _EventParams(NoParams, frozen=True):
     id: str
     detail: Annotated[int, msgspec.Meta(ge=1, le=MAX_DETAIL)] = 1
 
 
-class _RecordParams(_NoParams, frozen=True):
+class _RecordParams(NoParams, frozen=True):
     id: str
     skip: Annotated[int, msgspec.Meta(ge=0, le=1 << 32)] = 0
 
 
-class _HaltParams(_NoParams, frozen=True):
+class _HaltParams(NoParams, frozen=True):
     agents: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
     fleet: bool = False
@@ -71,20 +65,13 @@ class _HaltParams(_NoParams, frozen=True):
     force: bool = False
 
 
-class _LiftParams(_NoParams, frozen=True):
+class _LiftParams(NoParams, frozen=True):
     id: str
     reason: str = ""
 
 
-class _CheckParams(_NoParams, frozen=True):
+class _CheckParams(NoParams, frozen=True):
     check: Literal["verify", "audit"]
-
-
-class Lookup(msgspec.Struct, frozen=True):
-    """A value, or the `problem` that kept it from being fetched. The page must not show a problem as empty."""
-
-    value: Any = None
-    problem: str | None = None
 
 
 class CheckState(msgspec.Struct, frozen=True):
@@ -116,8 +103,8 @@ class Api:
         self._storage = open_storage(sources.log)
         self._indexing: tuple[str, int, int] | None = None
         self._size = 0
-        self._agents: asyncio.Task[Lookup] | None = None
-        self._last_agents = Lookup(problem="the index is catching up with the log")
+        self._fleet = Fleet(sources, self._index)
+        self.view_queries, self.view_commands = endpoints(sources, self._index)
         self._checks = {
             "verify": BackgroundCheck([*sources.wake, "log", "verify", "--json"], VERIFY_NICENESS),
             "audit": BackgroundCheck([*sources.wake, "audit", "--json"]),
@@ -127,11 +114,11 @@ class Api:
         for check in self._checks.values():
             await check.stop()
 
-    async def brake(self, _: _NoParams) -> dict[str, Lookup]:
+    async def brake(self, _: NoParams) -> dict[str, Lookup]:
         every = {"gateway": self._sources.gateway_health, "collector": self._sources.collector_health}
         listings = ("halts", "quarantines", "unenforced", "charters")
         every |= {name: partial(self._sources.control, name) for name in listings}
-        return dict(zip(every, await asyncio.gather(*map(_look_up, every.values())), strict=True))
+        return dict(zip(every, await asyncio.gather(*map(look_up, every.values())), strict=True))
 
     async def halt(self, params: _HaltParams) -> Any:
         if params.fleet == bool(params.agents or params.tokens):
@@ -142,17 +129,9 @@ class Api:
         return await in_thread(lambda: self._sources.control("lift", id=params.id, reason=params.reason))
 
     async def fleet(self, params: _SearchParams) -> dict[str, FleetView | str | bool | None]:
-        asked = [partial(self._sources.control, name) for name in ("agents", "origins", "halts")]
-        logged, *known = await asyncio.gather(self._logged_agents(), *map(_look_up, asked))
-        callers, origins, halts = (each.value or [] for each in known)
-        return {
-            "fleet": fleet_of(logged.value or [], callers, origins, halts, params.search.strip()),
-            "log_problem": logged.problem,
-            "is_indexing": self._agents is not None,
-            "gateway_problem": next((each.problem for each in known if each.problem), None),
-        }
+        return await self._fleet.view(params.search.strip())
 
-    async def log(self, _: _NoParams) -> LogState:
+    async def log(self, _: NoParams) -> LogState:
         verify, audit = self._checks.values()
         # Taken before the size, so that a log with fewer entries than were verified has really been shortened.
         verified, size, problem = verify.last, self._size, None
@@ -194,15 +173,6 @@ class Api:
     async def origin(self, subject: _EventParams) -> BlastView:
         return await in_thread(lambda: self._blast(subject, is_origin=True))
 
-    async def _logged_agents(self) -> Lookup:
-        """Indexing a large log takes minutes. Polls share that work, and meanwhile show the gateway's agents."""
-        task = self._agents = self._agents or asyncio.create_task(_look_up(self._index.agents, seconds=None))
-        await asyncio.wait([task], timeout=INDEX_SECONDS)
-        if task.done():
-            self._agents, self._last_agents = None, task.result()
-        # A bucket can be slow at any time, and the page should keep showing the last counts meanwhile.
-        return self._last_agents
-
     def _blast(self, subject: _EventParams, *, is_origin: bool) -> BlastView:
         # An agent could give its event an id that reads as an origin.
         name = subject.id if is_origin else f"@{self._index.event(subject.id).index}"
@@ -238,14 +208,3 @@ class Api:
 
     def _note_progress(self, stage: str, done: int, total: int) -> None:
         self._indexing = (stage, done, total) if done < total else None
-
-
-async def _look_up(ask: Callable[[], object], seconds: float | None = ANSWER_SECONDS) -> Lookup:
-    try:
-        return Lookup(await asyncio.wait_for(in_thread(ask), seconds))
-    except TimeoutError:
-        return Lookup(problem=f"no answer in {seconds} seconds")
-    except NoLog:
-        return Lookup()
-    except (WakeError, OSError) as error:
-        return Lookup(problem=str(error))

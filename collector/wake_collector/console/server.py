@@ -18,6 +18,7 @@ from aiohttp.typedefs import Handler
 from wake_collector.console.access import HOST, SESSION_PATH, ConsoleAuth, add_headers
 from wake_collector.console.api import Api
 from wake_collector.console.sources import GatewayUnreachable, Sources
+from wake_collector.console.views.endpoints import Endpoints
 from wake_collector.errors import WakeError
 from wake_collector.provenance.ingest.indexed_events import NoSuchEvent
 
@@ -66,9 +67,11 @@ def console_app(api: Api, access: ConsoleAuth) -> web.Application:
     app = web.Application(middlewares=[access.guard])
     app.on_response_prepare.append(add_headers)
     app.router.add_post(SESSION_PATH, access.redeem, name="session")
-    for query in (api.brake, api.fleet, api.log, api.events, api.event, api.why, api.blast, api.origin):
+    queries: Endpoints = [api.brake, api.fleet, api.log, api.events, api.event, api.why, api.blast, api.origin]
+    commands: Endpoints = [api.halt, api.lift, api.check]
+    for query in queries + api.view_queries:
         app.router.add_get(f"/api/{query.__name__}", _handler(query))
-    for command in (api.halt, api.lift, api.check):
+    for command in commands + api.view_commands:
         app.router.add_post(f"/api/{command.__name__}", _handler(command))
     app.router.add_get("/{file:(?!api/).*}", _page_handler(), name="page")
     return app

@@ -28,6 +28,7 @@ from wake_collector.provenance.ingest.database import BUSY_SECONDS, FILE, connec
 from wake_collector.provenance.ingest.entries import UNREADABLE_PAYLOAD, read_entry
 from wake_collector.provenance.ingest.indexed_events import AgentSummary, Erased, Filter, FullEvent, IndexedEvent
 from wake_collector.provenance.query.blast import Blast, blast
+from wake_collector.provenance.query.turns import Turn, turns
 from wake_collector.provenance.query.why import Why, why
 from wake_collector.provenance.scrub import remaining, scrub
 from wake_collector.provenance.search import is_packed, pack, search
@@ -131,6 +132,10 @@ class Index:
     def blast(self, subject: str) -> Blast:
         with self._current(edges=True) as (database, _):
             return blast(database, subject)
+
+    def turns(self, name: str, back: int, count: int) -> list[Turn]:
+        with self._current(edges=True) as (database, _):
+            return turns(database, indexed_events.find(database, name), back, count)
 
     def audit(self, since_ns: int = 0) -> Audit:
         """Reads the log again, since the index shows only what the log held when it was indexed."""

@@ -38,13 +38,18 @@ class UsageRow(msgspec.Struct):
 
 
 def add_up(logged: Iterable[IndexedEvent], by: str, prices: Prices) -> dict[str, UsageRow]:
+    rows = add_up_by(logged, GROUPS[by], prices)
+    return dict(sorted(rows.items(), key=lambda item: (0 if by == "day" else -item[1].usd, item[0])))
+
+
+def add_up_by[K](logged: Iterable[IndexedEvent], key: Callable[[IndexedEvent], K], prices: Prices) -> dict[K, UsageRow]:
     """Of the gateway's own events. An SDK's are only an agent's word, and mostly tell of the same calls."""
-    rows, costs, unpriced = defaultdict[str, UsageRow](UsageRow), Counter[str](), set[tuple[str, str]]()
+    rows, costs, unpriced = defaultdict[K, UsageRow](UsageRow), Counter[K](), set[tuple[K, str]]()
     for event in _once_each(event for event in logged if event.from_gateway):
         usage, attributes = usage_in(event.attributes), event.attributes
         if usage is None and events.MODEL not in attributes:
             continue
-        row = rows[name := GROUPS[by](event)]
+        row = rows[name := key(event)]
         row.calls += 1
         if usage is None:
             row.uncounted_calls += attributes.get(events.CALL_OK) is not False
@@ -62,11 +67,11 @@ def add_up(logged: Iterable[IndexedEvent], by: str, prices: Prices) -> dict[str,
                 costs[name] += rates.cost(used)
             else:
                 unpriced.add((name, models[0] or models[-1]))
-    for name, model in sorted(unpriced):
+    for name, model in sorted(unpriced, key=lambda each: each[1]):
         rows[name].unpriced_models.append(model)
     for name, cost in costs.items():
         rows[name].usd = cost / NANODOLLARS
-    return dict(sorted(rows.items(), key=lambda item: (0 if by == "day" else -item[1].usd, item[0])))
+    return rows
 
 
 def _once_each(logged: Iterable[IndexedEvent]) -> Iterator[IndexedEvent]:

@@ -57,6 +57,7 @@ def serve_console(config: "Config", *, port: int = 0, event: str | None = None, 
 def _sources(config: "Config") -> "Sources":
     from wake_collector.console.sources import GatewayUnreachable, Sources
     from wake_gateway.brake.control.client import Control, GatewayDown
+    from wake_gateway.cli.console_reports import ConsoleReports
     from wake_gateway.runtime.health import collector_health, gateway_health
 
     control = Control(config)
@@ -73,5 +74,6 @@ def _sources(config: "Config") -> "Sources":
         control=call,
         gateway_health=lambda: gateway_health(control),
         collector_health=lambda: collector_health(config),
+        reports=ConsoleReports(config.path, control),
         wake=[sys.executable, "-P", "-m", "wake_gateway", "--config", str(config.path)],
     )

@@ -108,6 +108,8 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True):
     since_ns: int | None = None
     until_ns: int | None = None
     refused: bool = False
+    judged: bool = False
+    """Refusals, changes to the brake, and calls that were approved or that a rule reported."""
     invalid: bool = False
     search: str | None = None
     """Any part of a value in the payload, or of the id of a rule, halt or approval. See `fold`."""
@@ -214,6 +216,9 @@ def _conditions(wanted: Filter) -> Iterator[tuple[str, tuple[object, ...]]]:
         yield "trace BETWEEN ? AND ?", starting(wanted.trace.lower())
     if wanted.refused:
         yield "kind = 'denied'", ()
+    if wanted.judged:
+        marked = (events.APPROVAL.encode(), events.WOULD_DENY.encode())
+        yield "(+kind IN ('denied', 'brake') OR instr(attributes, ?) OR instr(attributes, ?))", marked
     if wanted.invalid:
         yield "problem IS NOT NULL", ()
     bounds = {
