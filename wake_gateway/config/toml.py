@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 8 << 20
 VARIABLE = re.compile(r"\$\{([^}]{0,1024}?)(?::-((?:\$\{\w+\}|[^}]){0,8192}+))?\}")
 """`${NAME}` or `${NAME:-default}`. The default may itself use a `${NAME}`."""
 _PLACE = re.compile(r"at line (\d+), column (\d+)")
+_UNQUOTED = re.compile(r"\s*\[(\w+)\.([\w.-]+[/:@][\w./:@-]*)\]")
 _TOML_WORDS = {"object": "a table", "array": "a list", "str": "a quoted string", "int": "a whole number"} | {
     "bool": "true or false",
     "float": "a decimal number",
@@ -102,7 +103,11 @@ def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path =
     for key, section, values in _tables(table, kind, ""):
         known = [field.encode_name for field in msgspec.structs.fields(section)]
         for name in values.keys() - set(known):
-            hint = _suggestion(name, known) or f"The keys here are {', '.join(known)}."
+            hint = (
+                _suggestion(name, known)
+                or _quoting(key, name, values[name])
+                or f"The keys here are {', '.join(known)}."
+            )
             raise ConfigError(f"{source}: unknown key {_join(key, name)}. {hint}")
         try:
             converted: T = msgspec.convert(values, section, dec_hook=hook)
@@ -116,6 +121,8 @@ def _lookalike(text: str, error: str) -> str:
     if (place := _PLACE.search(error)) is None:
         return ""
     line, column = text.split("\n")[int(place[1]) - 1].rstrip("\r"), int(place[2])
+    if (header := _UNQUOTED.match(line)) and line.isascii():
+        return f'. A name with such a character in it needs quotes: [{header[1]}."{header[2]}"]'
     # A string that ends in a curly quote fails only at the end of its line.
     found = line[column - 1 : column] or line.rstrip()[-1:]
     if found.isascii():
@@ -153,6 +160,16 @@ def _explain(error: str, key: str, section: Any) -> str:
 
 def _suggestion(name: str, known: list[str]) -> str:
     return "".join(f"Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.7))
+
+
+def _quoting(key: str, name: str, value: Any) -> str:
+    """TOML reads [prices.gpt-4.1] as the table 1 within the table gpt-4."""
+    table, _, start = key.partition(".")
+    if not start or "[" in key or not isinstance(value, dict):
+        return ""
+    while len(value) == 1 and isinstance(inner := next(iter(value.values())), dict):
+        name, value = f"{name}.{next(iter(value))}", inner
+    return f'A name with a dot in it needs quotes: [{table}."{start}.{name}"]'
 
 
 def _join(key: str, name: str) -> str:

@@ -6,7 +6,7 @@ A decoded value takes up to fifty times the memory of its text, so nothing here 
 import codecs
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -80,6 +80,14 @@ def pairs(text: bytes | Raw) -> list[tuple[str, Raw]] | None:
     """An object's members in order, repeats included. None unless `text` is an object of few enough."""
     found = leniently(_members_of, text)
     return None if found is None else list(found.items())
+
+
+def exact_members(text: bytes | Raw) -> Mapping[Any, Raw] | None:
+    """As `pairs`, but it mends nothing. Its keys stay apart when they repeat, so look one up only after `str`."""
+    try:
+        return _members.decode(text) if len(text) <= 4 * MAX_MEMBERS else _members_of(text)
+    except (ValueError, RecursionError, _TooManyMembers):
+        return None
 
 
 def is_crowded(text: bytes | Raw, most: int = MAX_VALUES) -> bool:
