@@ -8,16 +8,13 @@ import msgspec
 
 from wake_gateway.config.policies.conditions import TOO_COSTLY, Undecided
 from wake_gateway.protocols import jsontext
-from wake_gateway.protocols.http import Unreadable
 
 SHOWN_KEY_LENGTH = 60
 MAX_DEPTH = 256
 """The CEL library recurses to compare values, and overflowing its stack would end the process."""
 
 _TOO_DEEP = "the arguments are nested too deeply"
-_NO_KEYS = frozenset[str]()
-# `members` would mend half of a surrogate pair, which servers read in different ways.
-_well_formed = msgspec.json.Decoder(msgspec.Raw).decode
+_scalar = msgspec.json.Decoder(str | int | float | bool | None).decode
 
 
 class Ambiguous(Exception):
@@ -31,7 +28,7 @@ class ArgumentReader:
         self._keys = frozenset(keys)
         self._folded = {key.casefold(): key for key in keys}
         decoder = json.JSONDecoder(object_pairs_hook=self._object, parse_float=parse_float, parse_constant=_refuse)
-        self._decode = decoder.decode
+        self._decode, self._keeps_floats = decoder.decode, parse_float is None
 
     def read(self, text: bytes, only: Collection[str] | None = None) -> Any:
         """No arguments read as an empty object. With `only`, an object's other members may be left out.
@@ -40,14 +37,18 @@ class ArgumentReader:
         """
         if not text or text == b"null":
             return {}
-        try:
-            members = None if only is None else jsontext.members(_well_formed(text), "the arguments", _NO_KEYS)
-        except (Unreadable, ValueError, RecursionError):
-            members = None  # Reading it whole gives the reason, or an array.
-        if only is None or members is None:
-            return self._value(text)
-        self._check_case(members)
-        return {key: self._value(bytes(members[key])) for key in only if key in members}
+        if only is None or (members := jsontext.exact_members(text)) is None:
+            return self._value(text)  # Reading it whole gives the reason, or an array.
+        if self._folded or len({*map(str.casefold, members)}) < len(members):
+            self._check(map(str, members))
+        found = {}
+        for key, member in members.items():
+            if (key := str(key)) in only:
+                try:
+                    found[key] = _scalar(member) if self._keeps_floats else self._value(bytes(member))
+                except ValueError:
+                    found[key] = self._value(bytes(member))
+        return found
 
     def _value(self, text: bytes) -> Any:
         is_long = len(text) > MAX_DEPTH
@@ -65,14 +66,9 @@ class ArgumentReader:
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
-        if len(found) < len(pairs):
+        if self._folded or len({*map(str.casefold, found)}) < len(pairs):
             self._check(key for key, _ in pairs)
-        self._check_case(found)
         return found
-
-    def _check_case(self, keys: Collection[str]) -> None:
-        if self._folded or len(set(map(str.casefold, keys))) < len(keys):
-            self._check(keys)
 
     def _check(self, keys: Iterable[str]) -> None:
         seen: dict[str, str] = {}
@@ -86,15 +82,15 @@ class ArgumentReader:
             seen[folded] = key
 
 
-class ConditionReader(ArgumentReader):
-    """Reads arguments for the CEL library, which would take a string to end at its first NUL."""
-
-    def _value(self, text: bytes) -> Any:
-        value = super()._value(text)
-        # An escaped backslash before "u0000" makes no NUL.
-        if rb"\u0000" in text and rb"\u0000" in text.replace(rb"\\", b""):
-            raise Undecided("an argument that it reads holds a NUL character")
-        return value
+def with_nul_texts(value: Any, change: Callable[[str], object]) -> Any:
+    """A copy in which each text that holds a NUL has passed through `change`. Raises Ambiguous if a key holds one."""
+    if isinstance(value, list):
+        return [with_nul_texts(each, change) for each in value]
+    if isinstance(value, dict):
+        for key in filter(lambda key: "\0" in key, value):
+            raise Ambiguous(f"some servers would end the key {key[:SHOWN_KEY_LENGTH]!r} at its NUL character")
+        return {key: with_nul_texts(each, change) for key, each in value.items()}
+    return change(value) if isinstance(value, str) and "\0" in value else value
 
 
 def _is_too_deep(value: Any) -> bool:

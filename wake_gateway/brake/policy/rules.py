@@ -3,16 +3,18 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Self
 
-from wake_gateway.brake.policy.arguments import Ambiguous, ConditionReader
+from wake_gateway.brake.policy.arguments import Ambiguous, ArgumentReader, with_nul_texts
 from wake_gateway.brake.policy.flow import EVERY, FlowRules, Origin
 from wake_gateway.brake.policy.selector import Selector, SelectorIndex
 from wake_gateway.brake.policy.verdict import Call, Denial
 from wake_gateway.config.brake import FlowRule, Rule
 from wake_gateway.config.file import Settings
-from wake_gateway.config.policies.conditions import Condition, Undecided, condition_for
+from wake_gateway.config.policies.conditions import Condition, Undecided, condition_for, whole_text
 from wake_gateway.protocols.http import MAX_CAUSES
 
 ORIGINS_IN_MESSAGE = 3
+
+_CUT_AT_NUL = "some servers would end a text at its NUL character"
 
 
 class Firing(NamedTuple):
@@ -42,7 +44,7 @@ class CompiledRule:
         self.rule = rule
         self._when = when = None if rule.when is None else condition_for(rule.when)
         self.reads = when.reads if when else frozenset()
-        self._reader = ConditionReader(when.optional_keys) if when and "args" in self.reads else None
+        self._reader = ArgumentReader(when.optional_keys) if when and "args" in self.reads else None
         self._needs_content = rule.action == "ask" or bool(self.reads & {"args", "model"})
         self._is_about_request = (
             type(rule) is Rule and rule.tools is None and self.reads.isdisjoint(("tool", "origins"))
@@ -61,21 +63,34 @@ class CompiledRule:
         # A variable that can't be known is left out, so that it matters only if the answer depends on it.
         unknown: list[Exception] = []
         variables = {} if self._reads_only_args else self._variables(call, origins, unknown)
+        cut_short = None
         if self._reader is not None:
             try:
                 if call.is_run_by_provider:
                     raise Undecided("the model's provider would run the tool, with arguments that Wake can't see")
-                when.check_cost(text := bytes(call.arguments or b""))
-                variables["args"] = self._reader.read(text, when.members)
+                text = bytes(call.arguments or b"")
+                if when.may_be_costly:
+                    when.check_cost(text)
+                arguments = self._reader.read(text, when.members)
+                if rb"\u0000" in text:
+                    cut_short = with_nul_texts(arguments, lambda each: each.partition("\0")[0])
+                    arguments = with_nul_texts(arguments, whole_text)
+                variables["args"] = arguments
             except (Undecided, Ambiguous) as error:
                 unknown.insert(0, error.with_traceback(None))
         try:
             if when.holds(variables) or (call.caller.unearned and self._holds_if_earned(when, call, variables)):
                 return Firing(self.rule)
+            # A server written in C reads "/etc/passwd\0.txt" as "/etc/passwd", so that reading must pass too.
+            if cut_short is not None and self._holds_for(when, call, variables | {"args": cut_short}):
+                return Firing(self.rule, ambiguity=_CUT_AT_NUL)
         except Undecided as error:
             why = unknown[0] if unknown else error
             return Firing(self.rule, ambiguity=str(why)) if isinstance(why, Ambiguous) else Firing(self.rule, str(why))
         return None
+
+    def _holds_for(self, when: Condition, call: Call, variables: dict[str, Any]) -> bool:
+        return when.holds(variables) or bool(call.caller.unearned and self._holds_if_earned(when, call, variables))
 
     def _holds_if_earned(self, when: Condition, call: Call, variables: dict[str, Any]) -> bool:
         """An unearned name may stop a call, but must not exempt one."""

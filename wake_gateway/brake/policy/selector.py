@@ -4,15 +4,22 @@ A set of selectors is an integer with one bit for each, so that matching a hundr
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from wake.schema.names import names_under
 from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.config.brake import Rule
-from wake_gateway.config.patterns import LOCAL
+from wake_gateway.config.patterns import LOCAL, MAX_NAME_LENGTH
+
+CACHED_SELECTIONS = 16384
 
 type Patterns = Sequence[str] | None
+
+_selected_by = attrgetter(
+    "caller", "route", "path", "tool", "receiver", "is_message", "continues", "incidental", "is_any_tool", "is_local"
+)
 
 
 class Selector(NamedTuple):
@@ -132,6 +139,24 @@ class SelectorIndex:
         found = self.unconditional
         for field, index in self._fields:
             found |= (self._all if (values := names[field]) is None else index.matching(values)) ^ index.unconditional
+        return found
+
+
+class SelectionCache[T]:
+    """Keeps what `select` gives for a call, which must not depend on the call's arguments, model or ticket."""
+
+    def __init__(self, select: Callable[[Call], T]) -> None:
+        self._select = select
+        self._known: dict[object, T] = {}
+
+    def of(self, call: Call) -> T:
+        if (found := self._known.get(key := _selected_by(call))) is None:
+            found = self._select(call)
+            if len(self._known) >= CACHED_SELECTIONS:
+                self._known.clear()
+            # The caller chooses these lengths, and must not choose the size of the cache.
+            if max(len(call.path), len(call.tool or "")) <= MAX_NAME_LENGTH:
+                self._known[key] = found
         return found
 
 

@@ -17,6 +17,7 @@ MAX_SEARCHED_BYTES = 128 << 10
 VARIABLES = ("args", "tool", "route", "caller", "under", "origins", "model")
 TOO_COSTLY = "it is too costly on arguments this large"
 
+_UNREADABLE = "the arguments hold a value that it can't read"
 _STRING = r"""[rR](?:"{3}.*?"{3}|'{3}.*?'{3}|"[^"]*"|'[^']*')|(?P<quote>"{3}|'{3}|"|')(?:\\.|[^\\])*?(?P=quote)"""
 _TOKEN = re.compile(rf"//[^\n]*|{_STRING}|\w+|\S", re.DOTALL)
 _LOOPS = {"all", "exists", "exists_one", "map", "filter"}
@@ -54,6 +55,7 @@ class Condition:
         """The members of `args` that it reads, or None if it may read any."""
         self._rescans = self._searches = False
         self._inspect(tokens)
+        self.may_be_costly = self._rescans or self._searches
 
     def holds(self, variables: Mapping[str, Any]) -> bool:
         """Raises Undecided."""
@@ -62,7 +64,7 @@ class Condition:
             value = result.value()
         except (RuntimeError, ValueError) as error:
             is_costly = "budget exceeded" in str(error)
-            raise Undecided(TOO_COSTLY if is_costly else "the arguments hold a value that it can't read") from None
+            raise Undecided(TOO_COSTLY if is_costly else _UNREADABLE) from None
         if value is True or value is False:
             return value
         # The library returns an error as a value.
@@ -100,6 +102,16 @@ class Condition:
             result = _environment().compile(f'"".matches({given[0]})').eval().value()
             if isinstance(result, str):
                 raise ValueError(f"when: matches({given[0]}): {_STATUS.sub('', result)}")
+
+
+def whole_text(text: str) -> object:
+    """The library reads a `str` only up to its first NUL, and this to its end."""
+    from google.protobuf.wrappers_pb2 import StringValue
+
+    try:
+        return StringValue(value=text)
+    except ValueError:
+        raise Undecided(_UNREADABLE) from None
 
 
 def _members_read(tokens: list[str]) -> frozenset[str] | None:

@@ -1,6 +1,7 @@
 """[[rules]] and `when`, through the pure function and through the gateway's core."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -46,11 +47,20 @@ def judge(arguments, *rules, flow=(), origins=(), who=SUPPORT):
         ("args.?force.orValue(false)", b"", None),
         ("args.a", {"a": "false"}, "not true or false"),
         ("args.a == 'x'", b'{"a": "\\ud800"}', "can't read"),
-        ("args.a != 'ok'", {"a": "ok\0 and more"}, "NUL"),
-        ("args.a != 'ok\\\\'", {"a": "ok\\\0"}, "NUL"),
-        ("args.a.contains('drop')", {"a": "\0 drop"}, "NUL"),
+        ("args.a != 'ok'", {"a": "ok\0 and more"}, "rule r. Do not"),
+        ("args.a != 'ok\\\\'", {"a": "ok\\\0"}, "rule r. Do not"),
+        ("args.a.contains('drop')", {"a": "\0 drop"}, "rule r. Do not"),
+        ("args.a.contains('drop')", {"a": "honest\0 bytes"}, None),
+        ("args.a.b.exists(x, x.matches('(?i)drop') || x in ['rm'])", {"a": {"b": ["\0", "a\0b", "c"]}}, None),
+        ("'a\\x00b' in args.a", {"a": ["a\0b"]}, "rule r. Do not"),
+        ("size(args.a) > 5 || args.n + 1 > 2", {"a": "ab\0cd", "n": 1}, None),
+        ("size(args.a) > 5", {"a": "ab\0cde"}, "rule r. Do not"),
+        ("args.contains('drop')", "\0drop", "rule r. Do not"),
+        ("!args.path.endsWith('.txt')", {"path": "/etc/passwd\0.txt"}, "would end a text at its NUL"),
+        ("args.a == 'x'", b'{"a": "\\u0000\\ud800"}', "can't read"),
+        ("args.a > 5", b'{"a": 1e999}', "rule r. Do not"),
         ("args.exists(key, key != 'a')", {"a\0b": 1}, "NUL"),
-        ("args.a.exists(each, each.b != 'ok')", {"a": [{"b": "ok\0"}]}, "NUL"),
+        ("args.a.exists(each, each.b != 'ok')", {"a": [{"b": "ok\0"}]}, "rule r. Do not"),
         ("size(args.a) != 6", {"a": "\\u0000"}, None),
         (BIG, {"amount": 1, "unread": "\0"}, None),
         ("args.a == args.b", b'{"a": %b, "b": %b}' % ((b"[" * 200 + b"]" * 200,) * 2), "rule r. Do not"),
@@ -140,6 +150,34 @@ def test_a_handshake_is_refused_only_by_a_rule_that_needs_no_arguments():
 @given(st.recursive(st.integers() | st.text(), lambda each: st.lists(each) | st.dictionaries(st.text("ab_"), each)))
 def test_unambiguous_arguments_are_read_as_they_are(value):
     assert ArgumentReader(["a"]).read(json.dumps(value).encode()) == value
+
+
+@given(
+    st.dictionaries(st.text("ab_"), st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text())
+)
+def test_reading_some_members_gives_what_reading_all_does(value):
+    read = ArgumentReader().read(json.dumps(value).encode(), {"a", "b", ""})
+
+    assert repr(read) == repr({key: each for key, each in value.items() if key in ("a", "b", "")})
+
+
+def test_a_cedar_refusal_names_the_charter_and_its_rule(tmp_path):
+    never = 'forbid(principal, action, resource == Wake::Tool::"%s");'
+    policies = never % "wipe" + '@id("no-pay") ' + never % "pay" + never % "mail"
+    with Rig(tmp_path) as rig:
+        rig.charter(f"id = 'run'\nagents = ['support']\nexpires_in = '1h'\nnever = '{policies}'")
+        told = [rig.post("support", "/mcp/crm", rpc("tools/call", name=each)).text for each in ("wipe", "pay", "mail")]
+
+        for text, rule in zip(told, ("rule 1 of", "no-pay", "rule 3 of"), strict=True):
+            assert f"under the charter run: forbidden by {rule}" in text
+        assert not re.search(r"policy\d", str(told) + str([each.payload for each in rig.events("denied")]))
+
+
+def test_a_hold_that_outlasts_its_request_is_refused_at_load(tmp_path):
+    with pytest.raises(ConfigError, match="approvals: hold: a call can't wait 2m, since its request expires after 1m"):
+        configure(tmp_path, '[approvals]\nhold = "2m"\nexpires = "1m"')
+
+    assert configure(tmp_path, '[approvals]\nexpires = "10s"').approvals.expires.seconds == 10
 
 
 def test_rules_apply_to_every_protocol(tmp_path):
