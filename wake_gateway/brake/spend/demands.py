@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -10,11 +11,13 @@ import msgspec
 from wake.schema import events
 from wake_collector.content.models.usage import Usage, count
 from wake_gateway.protocols import jsontext
+from wake_gateway.protocols.contexts import ModelContext
 
 TOKENS_PER_PICTURE = 6000
 TOOL_PROMPT_TOKENS = 1000
 """For the instructions that a provider adds to a request that has tools."""
 MAX_OPTIONS_BYTES = 1 << 20
+MAX_CACHED_KEYS_LENGTH = 1024
 
 _PICTURE = re.compile(
     rb'"(?:(?:data|bytes)": ?"|(?:image_)?url": ?"data:image/\w+;base64,)(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=-]*+"'
@@ -32,6 +35,10 @@ _CAPS = {
     "ollama": ["options.num_predict"],
 }
 _CHOICES = ("n", "best_of", "generationConfig.candidateCount")
+_COUNTS = (
+    *(events.INPUT_TOKENS, events.OUTPUT_TOKENS),
+    *(events.CACHE_READ_TOKENS, events.CACHE_WRITE_TOKENS, events.REASONING_TOKENS),
+)
 
 
 class Demand(msgspec.Struct, frozen=True):
@@ -46,10 +53,15 @@ class Demand(msgspec.Struct, frozen=True):
     """Whether the provider may add input that the request doesn't hold: a stored context, or its tools' results."""
     fallbacks: tuple[tuple[str, int | None], ...] = ()
     """The other models that may be tried, each with its `output`. One that the provider chooses has no name."""
+    context: ModelContext | None = None
 
     @property
     def attempts(self) -> tuple[tuple[str, int | None], ...]:
         return (self.model, self.output), *self.fallbacks
+
+
+class EstimatedUsage(Usage):
+    """Usage that is wholly or partly Wake's estimate."""
 
 
 def of_unknown_api(provider: str, body: bytes) -> Demand | None:
@@ -61,33 +73,40 @@ def of_unknown_api(provider: str, body: bytes) -> Demand | None:
 def most_input(body: bytes, members: Container[str] = ()) -> int:
     """No token is shorter than a byte."""
     has_tools = "tools" in members or "toolConfig" in members
-    pictures = (found.end() - found.start() for found in _PICTURE.finditer(body))
-    return len(body) + sum(TOKENS_PER_PICTURE - size for size in pictures) + TOOL_PROMPT_TOKENS * has_tools
+    tokens = len(body) + TOOL_PROMPT_TOKENS * has_tools
+    for found in _PICTURE.finditer(body):
+        tokens += TOKENS_PER_PICTURE - (found.end() - found.start())
+    return tokens
 
 
 def output_cap(api: str, members: jsontext.Members) -> int | None:
     """The highest that a server could read. Some take 0 and -1 for no cap."""
-    paths = next((paths for start, paths in _CAPS.items() if api.startswith(start)), ())
-    found = [(spelt, _whole(cap)) for path in paths for spelt, cap in _values_at(path, members) if cap is not None]
-    is_capped = any(spelt in paths for spelt, _ in found) and all(cap for _, cap in found)
-    return max(cap for _, cap in found) if is_capped else None
+    paths = _cap_paths(api)
+    caps, is_capped = [], False
+    for spelt, value in _values_at(paths, members):
+        if value is not None:
+            caps.append(_whole(value))
+            is_capped = is_capped or spelt in paths
+    return max(caps) if is_capped and all(caps) else None
 
 
 def replies(members: jsontext.Members) -> int:
     """A request may ask for several, and a completion for several to each of a list of prompts."""
-    choices = max((_whole(value) for path in _CHOICES for _, value in _values_at(path, members)), default=1)
-    prompts = jsontext.value_of(members.get("prompt"))
+    choices = 1
+    for _, value in _values_at(_CHOICES, members):
+        choices = max(choices, _whole(value))
+    prompts = jsontext.value_of(members["prompt"]) if "prompt" in members else None
     is_batch = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
-    return max(choices, 1) * (len(prompts) if is_batch else 1)
+    return choices * (len(prompts or ()) if is_batch else 1)
 
 
 def usage_in(attributes: Mapping[str, Any]) -> Usage | None:
     """The tokens that a model call's event gives, if any."""
     if events.INPUT_TOKENS not in attributes and events.OUTPUT_TOKENS not in attributes:
         return None
-    keys = (events.INPUT_TOKENS, events.OUTPUT_TOKENS, events.CACHE_READ_TOKENS, events.CACHE_WRITE_TOKENS)
-    sent, received, read, written = (count(attributes, key) for key in keys)
-    usage = Usage(sent, received, read, written, count(attributes, events.REASONING_TOKENS))
+    kind = EstimatedUsage if events.USAGE_ESTIMATED in attributes else Usage
+    sent, received, read, written, reasoning = [count(attributes, key) if key in attributes else 0 for key in _COUNTS]
+    usage = kind(sent, received, read, written, reasoning)
     if isinstance(parts := attributes.get(events.USAGE_BY_MODEL), list):
         found = filter(None, (_MODELS_PART.fullmatch(str(part)) for part in parts))
         usage.by_model = tuple((m[5], Usage(int(m[1]), int(m[2]), int(m[3]), int(m[4]))) for m in found)
@@ -105,19 +124,36 @@ def by_model(usage: Usage) -> list[tuple[str | None, Usage]]:
     return [*usage.by_model, *([(None, rest)] if rest.input or rest.output else [])]
 
 
-def _values_at(path: str, members: jsontext.Members) -> Iterator[tuple[str, object]]:
-    """Each spelling of the path with its value, and again each time that a key is repeated."""
-    outer, _, inner = _folded(path).partition(".")
-    for key, text in members.items():
-        if _folded(key) == outer and len(text) <= MAX_OPTIONS_BYTES:
+@cache
+def _cap_paths(api: str) -> tuple[str, ...]:
+    return next((tuple(paths) for start, paths in _CAPS.items() if api.startswith(start)), ())
+
+
+def _values_at(paths: tuple[str, ...], members: jsontext.Members) -> list[tuple[str, object]]:
+    """Each spelling of the paths with its value, and again each time that a key is repeated."""
+    keys, found = tuple(members), list[tuple[str, object]]()
+    # The caller chooses the keys, and must not choose the size of the cache.
+    spell = _cached_spellings if len("".join(keys)) + len(keys) <= MAX_CACHED_KEYS_LENGTH else _spellings
+    for key, inner in spell(paths, keys):
+        if len(text := members[key]) <= MAX_OPTIONS_BYTES:
             try:
-                value = json.loads(bytes(text), object_pairs_hook=tuple)
+                value = int(data) if (data := bytes(text)).isdigit() else json.loads(data, object_pairs_hook=tuple)
             except (ValueError, RecursionError):
                 value = 0
             if not inner:
-                yield key, value
+                found.append((key, value))
             elif isinstance(value, tuple):
-                yield from ((f"{key}.{name}", each) for name, each in value if _folded(name) == inner)
+                found += [(f"{key}.{name}", each) for name, each in value if _folded(name) == inner]
+    return found
+
+
+def _spellings(paths: tuple[str, ...], keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each key that a server could take for the start of a path, with the rest of that path."""
+    steps = dict.fromkeys(_folded(path).partition(".") for path in paths)
+    return [(key, inner) for outer, _, inner in steps for key in keys if _folded(key) == outer]
+
+
+_cached_spellings = lru_cache(256)(_spellings)
 
 
 def _folded(key: str) -> str:

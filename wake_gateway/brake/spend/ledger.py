@@ -5,11 +5,13 @@ time at which it stops counting, and ends in "used" or, for the part that calls 
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import msgspec
 
 from wake_collector.errors import WakeError
-from wake_gateway.brake.spend.limits import Account, Shortfall
+from wake_gateway.brake.spend.limits import Account, Charge, Shortfall
 from wake_gateway.brake.state.database import Database, SqlConnection
 from wake_gateway.brake.state.runtime import digest
 
@@ -17,6 +19,10 @@ SLOTS = 60
 """A period slides in this many steps, and an amount counts for up to one step longer than the period."""
 OPEN_SECONDS = 600
 """A reservation that is older is taken for a crashed gateway's. It still counts, but no call waits for it."""
+BLOCK_SECONDS = 2
+"""The longest that a gateway keeps a block. Calls wait longer than this for room."""
+BLOCK_SHARE = 1000
+"""A block is at most this many times smaller than the account's room, which bounds what a crash forfeits."""
 
 _FIRST_SERIAL = 1 << 62
 _LOCK = "0"
@@ -27,23 +33,30 @@ _ADD = (
 _ADJUST = "UPDATE wake_counts SET used = used + ? WHERE serial = ? AND key = ?"
 
 
-class Charge(NamedTuple):
-    """What a call needs of an account. If there is room, up to `spare` more is reserved."""
-
-    account: Account
-    amount: int
-    spare: int = 0
-    is_final: bool = False
-    """Whether the amount is known already, so that nothing is settled later."""
-
-
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     """An amount that was taken from an account, and the rows that hold it."""
 
     account: Account
     amount: int
     row: tuple[int, str]
     open_row: tuple[int, str] | None
+
+
+class Block(msgspec.Struct, gc=False):
+    """An amount that the store counts as used and open already, and that this gateway hands to calls `until` then."""
+
+    account: Account
+    size: int
+    row: tuple[int, str]
+    open_row: tuple[int, str]
+    until: float
+    free: int
+    spent: int = 0
+    """What calls have used for good, though the store still has it as open."""
+
+    def settlement(self) -> tuple[Entry, int]:
+        """What gives the rest back. Calls that are still in progress settle their own parts."""
+        return Entry(self.account, self.free + self.spent, self.row, self.open_row), self.spent
 
 
 class _NoRoom(WakeError):
@@ -56,24 +69,28 @@ class Ledger:
     def __init__(self, database: Database[Any]) -> None:
         self._database = database
 
-    def reserve(self, charges: Iterable[Charge], now: float) -> list[Entry] | Shortfall:
-        entries = []
+    def reserve(
+        self, charges: Iterable[Charge], now: float, busy: Container[Account] = ()
+    ) -> tuple[list[Entry], list[Block]] | Shortfall:
+        """It also takes a block from each `busy` account that has plenty of room."""
+        entries, blocks = list[Entry](), list[Block]()
         try:
             with self._database.transaction() as connection:
                 # Replicas take accounts in one order, so that they can't deadlock.
                 for charge in sorted(charges, key=lambda each: each.account.name):
-                    if isinstance(taken := _take(connection, charge, now), Shortfall):
+                    if isinstance(taken := _take(connection, charge, now, charge.account in busy), Shortfall):
                         shortfall = taken
                         raise _NoRoom
-                    entries.append(taken)
+                    entries.append(taken[0])
+                    blocks += filter(None, taken[1:])
         except _NoRoom:
             return shortfall
-        return entries
+        return entries, blocks
 
     def settle(self, settled: Sequence[tuple[Entry, int]]) -> None:
-        """Puts each amount in the place of what its entry reserved. Give the entries in the order they came in."""
+        """Puts each amount in the place of what its entry reserved. Like `reserve`, it goes by the accounts' names."""
         with self._database.transaction() as connection:
-            for entry, amount in settled:
+            for entry, amount in sorted(settled, key=lambda each: each[0].account.name):
                 connection.execute(_ADJUST, (amount - entry.amount, *entry.row))
                 if entry.open_row:
                     connection.execute(_ADJUST, (-entry.amount, *entry.open_row))
@@ -85,7 +102,9 @@ class Ledger:
             self._database.write("DELETE FROM wake_counts WHERE serial = ? AND key = ?", *row)
 
 
-def _take(connection: SqlConnection, charge: Charge, now: float) -> Entry | Shortfall:
+def _take(
+    connection: SqlConnection, charge: Charge, now: float, is_busy: bool
+) -> tuple[Entry, Block | None] | Shortfall:
     account = charge.account
     serial = _FIRST_SERIAL | int.from_bytes(digest(account.name)[:8]) >> 2
     # Writing this row makes every other replica wait with this account until the transaction ends.
@@ -103,10 +122,17 @@ def _take(connection: SqlConnection, charge: Charge, now: float) -> Entry | Shor
         reserved = min(sum(amount for key, amount in rows if key.endswith("open")), used)
         return Shortfall(account, charge.amount, used, _room_at(slots, excess), excess <= reserved)
     amount = charge.amount + min(charge.spare, -excess)
-    open_row = None if charge.is_final else (serial, f"{_key(_slot_end(now, OPEN_SECONDS) + OPEN_SECONDS)} open")
-    for each in filter(None, (row, open_row)):
-        connection.execute(_ADD, (*each, amount))
-    return Entry(account, amount, row, open_row)
+    lasts = 2 * BLOCK_SECONDS if charge.is_final else OPEN_SECONDS
+    open_row, block = (serial, f"{_key(_slot_end(now, lasts) + lasts)} open"), None
+    ahead = (account.allowed - used - amount) // BLOCK_SHARE if is_busy else 0
+    if ahead > amount:
+        # A call that came after the slot's end would count for less than the period.
+        block = Block(account, ahead, row, open_row, min(now + BLOCK_SECONDS, _slot_end(now, account.per)), ahead)
+    ahead = block.size if block else 0
+    connection.execute(_ADD, (*row, amount + ahead))
+    if opened := ahead if charge.is_final else amount + ahead:
+        connection.execute(_ADD, (*open_row, opened))
+    return Entry(account, amount, row, None if charge.is_final else open_row), block
 
 
 def _room_at(slots: Iterable[tuple[str, int]], excess: int) -> float | None:

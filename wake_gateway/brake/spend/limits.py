@@ -8,13 +8,13 @@ import msgspec
 
 from wake.schema.names import outermost
 from wake_gateway.brake.policy.charters import CompiledCharter
-from wake_gateway.brake.policy.selector import CallNames, Selector, SelectorIndex, chosen
+from wake_gateway.brake.policy.selector import CallNames, SelectionCache, Selector, SelectorIndex, chosen
 from wake_gateway.brake.policy.verdict import Call, Denial
 from wake_gateway.config.policies.spend import LimitSettings, Unit
 from wake_gateway.config.values import format_time
 
 
-class Account(msgspec.Struct, frozen=True):
+class Account(msgspec.Struct, frozen=True, cache_hash=True):
     """One count: a limit's for one name over a sliding period, or a charter's budget of tokens or dollars."""
 
     name: str
@@ -32,6 +32,16 @@ class Account(msgspec.Struct, frozen=True):
         kind, _, name = self.cause.partition(":")
         details = {kind: name, **details} | ({"why": "budget", "detail": why} if self.charter_row else {})
         return Denial((self.cause,), f"Wake refused this call under the {kind} {name}, {self.terms}: {why}", details)
+
+
+class Charge(msgspec.Struct, frozen=True):
+    """What a call needs of an account. If there is room, up to `spare` more is reserved."""
+
+    account: Account
+    amount: int
+    spare: int = 0
+    is_final: bool = False
+    """Whether the amount is known already, so that nothing is settled later."""
 
 
 class Shortfall(msgspec.Struct, frozen=True):
@@ -65,34 +75,45 @@ class Limits:
     """The limits of one configuration, indexed."""
 
     def __init__(self, limits: Sequence[LimitSettings]) -> None:
-        self._counted = [
-            (limit, name, limit.unit) for limit in limits for name in dict.fromkeys(limit.callers or (None,))
-        ]
+        self._counted = [(limit, name) for limit in limits for name in dict.fromkeys(limit.callers or (None,))]
         self._selectors = SelectorIndex(
             [
                 Selector((name,) if name else None, limit.receivers, limit.routes, limit.tools, limit.path_prefixes)
-                for limit, name, _ in self._counted
+                for limit, name in self._counted
             ]
         )
-
-    @property
-    def local_patterns(self) -> frozenset[str]:
-        return self._selectors.local_patterns
+        self.local_patterns = self._selectors.local_patterns
+        self._selected = SelectionCache(self._select)
+        self._alone = SelectionCache(lambda call: self._count([call]))
 
     def accounts(self, calls: Sequence[Call], *, is_model_call: bool) -> dict[Account, int]:
         """The accounts that a request draws on, each with the number of calls that it counts as there."""
-        counts = Counter[int]()
+        if is_model_call:
+            return dict.fromkeys(self.model_accounts(calls), 1)
+        return {charge.account: charge.amount for charge in self.charges(calls)}
+
+    def charges(self, calls: Sequence[Call]) -> Sequence[Charge]:
+        """What a request uses, unless it is a call to a model."""
+        return self._alone.of(calls[0]) if len(calls) == 1 else self._count(calls)
+
+    def model_accounts(self, calls: Sequence[Call]) -> Sequence[Account]:
+        """A request that is judged under several names is still one call."""
+        if len(calls) == 1:
+            return self._selected.of(calls[0])
+        return list({account: None for call in calls for account in self._selected.of(call)})
+
+    def _count(self, calls: Sequence[Call]) -> Sequence[Charge]:
+        counts = Counter[Account]()
         for call in calls:
-            if is_model_call or ((call.tool is not None or call.is_message) and not call.continues):
-                for position in chosen(self._selectors.matching_all(CallNames.of(call)), range(len(self._counted))):
-                    # A request that is judged under several names is still one call.
-                    counts[position] += not (is_model_call or call.incidental)
-        found = {}
-        for position, count in counts.items():
-            limit, name, unit = self._counted[position]
-            if is_model_call or unit is Unit.CALLS:
-                found[_account(limit, name or outermost(calls[0].caller.name))] = max(count, 1)
-        return found
+            if (call.tool is not None or call.is_message) and not call.continues:
+                for account in self._selected.of(call):
+                    if account.unit is Unit.CALLS:
+                        counts[account] += not call.incidental
+        return [Charge(account, max(count, 1), is_final=True) for account, count in counts.items()]
+
+    def _select(self, call: Call) -> Sequence[Account]:
+        selected = chosen(self._selectors.matching_all(CallNames.of(call)), self._counted)
+        return [_account(limit, name or outermost(call.caller.name)) for limit, name in selected]
 
 
 def charter_accounts(charter: CompiledCharter) -> list[Account]:

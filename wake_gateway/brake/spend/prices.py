@@ -52,7 +52,7 @@ class Rates(msgspec.Struct, frozen=True):
     def worst_cost(self, usage: Usage) -> int:
         """Whatever the provider's cache does with the input."""
         dearest = max(self.input, self.cache_read or 0, self.cache_write or 0)
-        return Rates(dearest, self.output, requests=self.requests).cost(usage)
+        return round((usage.input * dearest + usage.output * self.output + self.requests * 1000) * _PER_TOKEN)
 
 
 class Prices:
@@ -60,6 +60,9 @@ class Prices:
 
     def __init__(self, configured: Mapping[str, PriceSettings]) -> None:
         self._configured = configured
+        self._given = {
+            name: Rates(it.input, it.output, it.cache_read, it.cache_write) for name, it in configured.items()
+        }
 
     def is_ready_for(self, model: str) -> bool:
         """False if `rates` would first have to `load_library`, which takes about half a second."""
@@ -67,15 +70,13 @@ class Prices:
 
     def rates(self, provider: str, model: str, input_tokens: int, when: float) -> Rates | None:
         """None if the model has no price. Some cost more for a long input, or at some hours."""
-        if given := self._configured.get(model):
-            return Rates(given.input, given.output, given.cache_read, given.cache_write)
-        if len(model) > MAX_MODEL_LENGTH or (listed := _listed(provider, model.lower())) is None:
-            return None
-        price = listed.get_prices(datetime.fromtimestamp(when, UTC))
-        listed_rates = (price.input_mtok, price.output_mtok, price.cache_read_mtok, price.cache_write_mtok)
-        fresh, output, cache_read, cache_write = (_at_tier(each, input_tokens) for each in listed_rates)
-        requests = _at_tier(price.requests_kcount, input_tokens) or 0
-        return None if fresh is None else Rates(fresh, output or 0, cache_read, cache_write, requests)
+        if given := self._given.get(model):
+            return given
+        if len(model) <= MAX_MODEL_LENGTH:
+            for start, rates in _tiers(provider, model, int(when // 60)):
+                if input_tokens > start:
+                    return rates
+        return None
 
     def max_output(self, model: str) -> int:
         if (given := self._configured.get(model)) and given.max_output_tokens is not None:
@@ -88,6 +89,21 @@ def load_library() -> "Sequence[Provider]":
     from genai_prices.data import providers
 
     return providers
+
+
+@lru_cache(1024)
+def _tiers(provider: str, model: str, minute: int) -> Sequence[tuple[int, Rates | None]]:
+    """The rates for more than so many input tokens, the longest input first."""
+    if (listed := _listed(provider, model.lower())) is None:
+        return ()
+    price = listed.get_prices(datetime.fromtimestamp(minute * 60, UTC))
+    parts = (price.input_mtok, price.output_mtok, price.cache_read_mtok, price.cache_write_mtok, price.requests_kcount)
+    tiers = []
+    for start in sorted({-1, *(tier.start for part in parts for tier in getattr(part, "tiers", ()))}, reverse=True):
+        fresh, output, cache_read, cache_write, requests = (_at_tier(part, start + 1) for part in parts)
+        rates = None if fresh is None else Rates(fresh, output or 0, cache_read, cache_write, requests or 0)
+        tiers.append((start, rates))
+    return tiers
 
 
 @lru_cache(1024)

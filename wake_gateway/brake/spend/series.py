@@ -35,21 +35,24 @@ def usage_series(index: Index, config: Config, start: int, step: int, steps: int
                 return {(each, int(event.start_ns / 1e9 / each.per * SLOTS)): n for each, n in accounts.items()}
         return {}
 
-    def key(event: IndexedEvent) -> tuple[int, str, str, tuple[_Slot, ...]]:
-        return (event.start_ns // 10**9 - start) // step, event.agent, GROUPS["model"](event), tuple(slots(event))
+    def key(event: IndexedEvent, model: str | None) -> tuple[int, str, str, tuple[_Slot, ...]]:
+        at = (event.start_ns // 10**9 - start) // step
+        return at, event.agent, model or GROUPS["model"](event), tuple(slots(event))
 
     cells = defaultdict[tuple[int, str, str], list[UsageRow]](list)
     logged = index.scan(Filter(kinds=(events.MODEL_CALL,), since_ns=since_ns))
     for (at, agent, model, drawn), row in add_up_by(logged, key, Prices(config.prices)).items():
         if 0 <= at < steps:
             cells[at, agent, model].append(row)
-        amounts = {Unit.CALLS: row.calls, Unit.TOKENS: row.input_tokens + row.output_tokens, Unit.USD: row.usd}
+        amounts = {Unit.TOKENS: row.input_tokens + row.output_tokens, Unit.USD: row.usd}
         for account, slot in drawn:
-            used[account][slot] += amounts[account.unit]
+            used[account][slot] += amounts.get(account.unit, 0)
     if any(each.unit is Unit.CALLS for each in config.limits):
-        for event in index.scan(Filter(kinds=(events.TOOL_CALL, events.AGENT_MESSAGE), since_ns=since_ns)):
+        for event in index.scan(
+            Filter(kinds=(events.TOOL_CALL, events.AGENT_MESSAGE, events.MODEL_CALL), since_ns=since_ns)
+        ):
             for (account, slot), count in slots(event).items():
-                used[account][slot] += count
+                used[account][slot] += count * (account.unit is Unit.CALLS)
     charts = [
         chart for limit in config.limits for chart in _charts(limit, used, range(start, start + steps * step, step))
     ]

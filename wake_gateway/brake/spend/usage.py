@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from wake.schema import events
+from wake_collector.content.models.usage import Usage
 from wake_collector.provenance.ingest.indexed_events import IndexedEvent
 from wake_gateway.brake.spend.demands import by_model, usage_in
 from wake_gateway.brake.spend.prices import Prices
@@ -36,37 +37,49 @@ class UsageRow(msgspec.Struct):
     unpriced_models: list[str] = []
     """Their tokens are counted, but are not in `usd`."""
 
+    def add(self, usage: Usage) -> None:
+        self.input_tokens += usage.input
+        self.output_tokens += usage.output
+        self.cache_read_tokens += usage.cache_read
+        self.cache_write_tokens += usage.cache_write
+
 
 def add_up(logged: Iterable[IndexedEvent], by: str, prices: Prices) -> dict[str, UsageRow]:
-    rows = add_up_by(logged, GROUPS[by], prices)
+    rows = add_up_by(logged, lambda event, model: model if model and by == "model" else GROUPS[by](event), prices)
     return dict(sorted(rows.items(), key=lambda item: (0 if by == "day" else -item[1].usd, item[0])))
 
 
-def add_up_by[K](logged: Iterable[IndexedEvent], key: Callable[[IndexedEvent], K], prices: Prices) -> dict[K, UsageRow]:
-    """Of the gateway's own events. An SDK's are only an agent's word, and mostly tell of the same calls."""
+def add_up_by[K](
+    logged: Iterable[IndexedEvent], key: Callable[[IndexedEvent, str | None], K], prices: Prices
+) -> dict[K, UsageRow]:
+    """Of the gateway's own events. An SDK's are only an agent's word, and mostly tell of the same calls.
+
+    `key` also gets the model, for each part of a call that had fallbacks.
+    """
     rows, costs, unpriced = defaultdict[K, UsageRow](UsageRow), Counter[K](), set[tuple[K, str]]()
     for event in _once_each(event for event in logged if event.from_gateway):
         usage, attributes = usage_in(event.attributes), event.attributes
         if usage is None and events.MODEL not in attributes:
             continue
-        row = rows[name := key(event)]
-        row.calls += 1
+        name = key(event, None)
         if usage is None:
-            row.uncounted_calls += attributes.get(events.CALL_OK) is not False
+            rows[name].calls += 1
+            rows[name].uncounted_calls += attributes.get(events.CALL_OK) is not False
             continue
-        row.input_tokens += usage.input
-        row.output_tokens += usage.output
-        row.cache_read_tokens += usage.cache_read
-        row.cache_write_tokens += usage.cache_write
-        row.reasoning_tokens += usage.reasoning
-        row.estimated_calls += attributes.get(events.USAGE_ESTIMATED) is True
-        provider, when = event.text(events.PROVIDER), event.start_ns / 1e9
-        for model, used in by_model(usage):
+        provider, when, parts = event.text(events.PROVIDER), event.start_ns / 1e9, by_model(usage)
+        names = [key(event, model) if model else name for model, _ in parts]
+        for name, (model, used) in zip(names, parts, strict=True):
+            rows[name].add(used)
             models = (model,) if model else (event.text(events.MODEL), event.text(events.RESPONSE_MODEL))
             if rates := next(filter(None, (prices.rates(provider, each, used.input, when) for each in models)), None):
                 costs[name] += rates.cost(used)
             else:
                 unpriced.add((name, models[0] or models[-1]))
+        # No reply divides these, so they go to the model that answered.
+        rows[names[max(len(usage.by_model) - 1, 0)]].reasoning_tokens += usage.reasoning
+        for name in set(names):
+            rows[name].calls += 1
+            rows[name].estimated_calls += attributes.get(events.USAGE_ESTIMATED) is True
     for name, model in sorted(unpriced, key=lambda each: each[1]):
         rows[name].unpriced_models.append(model)
     for name, cost in costs.items():

@@ -212,6 +212,9 @@ def test_a_charter_budgets_dollars_and_tokens(tmp_path, url):
         (limit('calls = 1\ntools = ["crm/refund"]'), "takes no ROUTE/TOOL"),
         (limit("calls = 1") * 2, "2 limits have the id"),
         ("[prices.mine]\ninput = 1", "output"),
+        ("[prices.gpt-4.1-mini]\ninput = 1\noutput = 1", r'needs quotes: \[prices."gpt-4.1-mini"\]'),
+        ("[prices.v1.2.3]\ninput = 1\noutput = 1", r'needs quotes: \[prices."v1.2.3"\]'),
+        ("[prices.meta/llama:8b]\ninput = 1\noutput = 1", r'needs quotes: \[prices."meta/llama:8b"\]'),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, toml, cause):

@@ -34,3 +34,19 @@ def test_it_adds_up_the_gateways_calls_whichever_release_logged_them(tmp_path):
     first_day = datetime.fromtimestamp(history.epoch_ns / 1e9 + 1, UTC).date().isoformat()
     assert history.json("usage", "--by", "day")[0]["day"] == first_day
     assert history.json("usage", "--since", "1h") == []
+
+
+def test_a_fallbacks_tokens_and_cost_are_listed_under_its_own_model(tmp_path):
+    history = History(tmp_path)
+    history.config.write_text("[prices.cheap]\ninput = 1\noutput = 1\n[prices.dear]\ninput = 10\noutput = 10")
+    parts = {"wake.usage.by_model": ["1000000 0 0 0 cheap", "1000000 500000 0 0 dear"]}
+    history.event("model_call", "support", None, counted("cheap", 2_000_000, 500_000) | parts)
+
+    by_model, [whole] = history.json("usage", "--by", "model"), history.json("usage")
+
+    fields = ("model", "calls", "input_tokens", "output_tokens", "usd")
+    assert [[row[field] for field in fields] for row in by_model] == [
+        ["dear", 1, 1_000_000, 500_000, 15],
+        ["cheap", 1, 1_000_000, 0, 1],
+    ]
+    assert (whole["calls"], whole["input_tokens"], whole["usd"]) == (1, 2_000_000, 16)
