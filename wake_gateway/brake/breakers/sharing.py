@@ -2,10 +2,12 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from itertools import count
 
 import msgspec
 
+from wake_gateway.brake.breakers.counts import Track
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.runtime import ExpiringRow, Namespace
 from wake_gateway.brake.state.store import Store
@@ -24,9 +26,12 @@ class Observation(msgspec.Struct, frozen=True, array_like=True):
 
     time: float
     agent: str
-    breakers: list[str]
+    breakers: Sequence[str]
     fingerprint: bytes
     replica: str
+    track: Track = Track.ROUTED
+    occasion: str | None = None
+    """Names the call, if it could be reported more than once."""
 
 
 class _Batch(msgspec.Struct, frozen=True, array_like=True):

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.brakes import Gateway, configure, eventually, tool
 from tests.support.rig import ROUTES, Rig, rpc
+from tests.support.spending import CHAT, reply, request
 from wake_gateway.brake.breakers.breakers import Breakers
 from wake_gateway.brake.breakers.counts import REFUSED, Counts, fingerprint_of
 from wake_gateway.config.policies.breakers import BreakerSettings
@@ -83,7 +84,7 @@ def test_no_honest_recorded_run_trips_a_tight_breaker():
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     toml = '[gateway]\nallow_hosts = ["web.test"]\n[[rules]]\nid = "no"\ntools = ["wipe"]\n'
-    toml += '[[rules]]\nid = "no-model"\ncallers = ["fleet"]\nroutes = ["llm"]\n'
+    toml += '[[rules]]\nid = "no-model"\nroutes = ["llm"]\nwhen = "model == \'banned\'"\n'
     with Rig(tmp_path_factory.mktemp("breakers"), toml + STUCK + ROUTES) as rig:
         yield rig
 
@@ -114,7 +115,101 @@ def by_http(rig, agent, answer):
     talk.reply(answer.encode(), content_type="text/plain")
 
 
-@pytest.mark.parametrize("ask", [by_mcp, by_a2a, by_http])
+def by_model(rig, agent, answer, text="Is it ready?"):
+    said = reply(10, secrets.randbelow(99) + 1) | {
+        "id": secrets.token_hex(4),
+        "choices": [{"message": {"content": answer}}],
+    }
+    rig.post(agent, CHAT, request(text=text)).reply(said)
+
+
+def by_long_context(rig, agent, answer):
+    by_model(rig, agent, answer, "word " * 20_000)
+
+
+def turn_of(api, command, answer, picture=""):
+    """A model's call to a local tool and its result, with a fresh id."""
+    id, arguments = secrets.token_hex(4), {"command": command}
+    function = {"name": "Bash", "arguments": json.dumps(arguments)}
+    content = [{"type": "text", "text": answer}, {"type": "image", "source": {"type": "base64", "data": picture}}]
+    return {
+        "chat/completions": [
+            {"role": "assistant", "tool_calls": [{"id": id, "type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": id, "content": answer},
+        ],
+        "responses": [
+            {"type": "function_call", "call_id": id} | function,
+            {"type": "function_call_output", "call_id": id, "output": answer},
+        ],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": id, "name": "Bash", "input": arguments}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": content}]},
+        ],
+        "models/m:generateContent": [
+            {"role": "model", "parts": [{"functionCall": {"name": "Bash", "args": arguments}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "Bash", "response": {"out": answer}}}]},
+        ],
+    }[api]
+
+
+def send_history(rig, agent, api, history):
+    key = {"responses": "input", "models/m:generateContent": "contents"}.get(api, "messages")
+    return rig.post(agent, f"/model/llm/{api}", {"model": "m", key: history}).reply({"error": {}}, 500)
+
+
+@pytest.mark.parametrize("api", ["chat/completions", "responses", "messages", "models/m:generateContent"])
+@pytest.mark.parametrize("padding", [0, 20_000])
+def test_a_loop_on_a_local_tool_is_halted_and_progress_and_retries_are_not(rig, agent, api, padding):
+    history = [{"role": "user", "content": "word " * padding}]
+    for command, answer in [
+        *(("ls", str(n)) for n in range(5)),
+        *((str(n), "ok") for n in range(5)),
+        *[("ls", "a")] * 3,
+    ]:
+        history += turn_of(api, command, answer)
+        for _ in range(2):
+            send_history(rig, agent, api, history)
+    assert not halts_on(rig, agent)
+
+    send_history(rig, agent, api, history + turn_of(api, "ls", "a"))
+    assert halts_on(rig, agent)
+
+
+def test_screenshots_that_differ_are_progress(rig, agent):
+    history = []
+    for number in range(6):
+        history += turn_of("messages", "screenshot", "taken", f"AAA{number}")
+        send_history(rig, agent, "messages", history)
+
+    assert not halts_on(rig, agent)
+
+
+def test_the_model_calls_between_tool_calls_hide_no_loop(rig, agent):
+    for number in range(4):
+        by_model(rig, agent, "again", f"turn {number}")
+        by_mcp(rig, agent, "same")
+
+    assert halts_on(rig, agent)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("repeats", [3, 4, 7, 20, 100])
+async def test_counting_in_batches_trips_on_the_very_same_call(tmp_path, repeats):
+    config = configure(tmp_path, f'[[breakers]]\nid = "b"\nrepeats = {repeats}')
+    async with Gateway(config) as gateway:
+        breakers = Breakers(gateway.brake, config)
+        for offset in range(8):
+            for number in range(offset):
+                breakers.answered(tool(f"looper-{offset}" if offset % 2 else "other"), b"%d" % (10 * offset + number))
+            for _ in range(repeats):
+                assert not breakers._halting
+                breakers.answered(tool(f"looper-{offset}"), b"{}")
+            [halting] = breakers._halting
+            await halting
+            await eventually(lambda: not breakers._halting)
+
+
+@pytest.mark.parametrize("ask", [by_mcp, by_a2a, by_http, by_model, by_long_context])
 def test_a_loop_is_halted_and_polling_is_not(rig, agent, ask):
     for answer in [*map(str, range(8)), "same", "same", "same"]:
         ask(rig, agent, answer)
@@ -136,7 +231,9 @@ def test_refusals_on_any_protocol_count_and_a_halts_do_not(rig, agent):
         assert rig.post(agent, "/mcp/crm", rpc("tools/call", name="wipe")).cause == halt.id
     rig.lift(halt)
     assert rig.post(agent, "/mcp/crm", rpc("tools/call", name="wipe")).cause == "policy:no"
-    assert rig.post(agent, "/model/llm/chat/completions", {"model": "m", "messages": []}).cause == "policy:no-model"
+    assert (
+        rig.post(agent, "/model/llm/chat/completions", {"model": "banned", "messages": []}).cause == "policy:no-model"
+    )
     assert not halts_on(rig, agent)
 
     credential = {"proxy_authorization": f"Bearer {rig.token(agent)}"}
@@ -171,6 +268,9 @@ async def test_replicas_count_together_and_halt_once(tmp_path, postgres):
         ("repeats = 1", "repeats: expected a whole number >= 3"),
         ('repeats = 5\naction = "stop"', "not one of halt, notify"),
         ('repeats = 5\ntools = ["crm/refund"]', "takes no ROUTE/TOOL"),
+        ('repeats = 5\nroutes = ["llm"]\ntools = ["refund"]', "b could never trip on repeats: tools"),
+        ('refusals = 5\nroutes = ["billing"]\ntools = ["refund"]', "b could never trip: tools"),
+        ('repeats = 5\nroutes = ["llm"]\nreceivers = ["billing"]', "b could never trip: receivers"),
         ('repeats = 5\nroutes = ["cmr"]', "no route is 'cmr'"),
         ('repeats = 5\n[[breakers]]\nid = "b"\nrefusals = 1', "2 breakers have the id"),
     ],
