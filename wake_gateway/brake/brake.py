@@ -108,7 +108,13 @@ class Brake:
 
     async def stop(self) -> None:
         """Cuts whatever is still in progress, since no halt could reach it afterwards."""
-        await self._background.stop(self.journal.save_halts, self.journal.settle, *self._saves(), self.agents.save)
+        await self._background.stop(
+            self.journal.save_halts,
+            self.journal.settle,
+            *self._saves(),
+            self.agents.save,
+            self.meter.accounts.give_back,
+        )
         for halt in self.replica.unsaved.values():
             logger.warning("The halt %s on %s was never stored, so it ends here. Halt again.", halt.id, halt.scope)
         await self.replica.resign()
@@ -344,7 +350,7 @@ class Brake:
         if is_full_reload:
             self.agents.learn(await self.store.run_priority(self.agents.stored, Namespace.AGENTS))
             self.agents.holders.cache_clear()
-            for cache in (self.origins, self.processes, self.tools, self._owners):
+            for cache in (self.origins, self.processes, self.tools, self._owners, self.meter.accounts):
                 cache.forget()
         if state.clearings != self.replica.state.clearings and not self.store.is_exclusive:
             # Another replica may have deleted origins that the cache takes for stored.

@@ -52,7 +52,7 @@ class Applier:
                 it.context.caller.name, it.context.route.name, it.page, it.digest, it.tools
             ),
             effects.PinListing: lambda it: brake.pinning.listed(it.route, it.page, it.shown),
-            effects.CountAnswer: lambda it: breakers.answered(it.call, it.result),
+            effects.CountAnswer: lambda it: breakers.answered(it.call, it.result, it.occasion),
             effects.Send: lambda it: network.send(it.outgoing),
             effects.Inject: self._inject,
             effects.ReportMisrouted: lambda it: brake.misrouted.report(it.report),

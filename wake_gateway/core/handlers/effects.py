@@ -90,6 +90,8 @@ class CountAnswer(Effect, frozen=True):
 
     call: Call
     result: bytes | msgspec.Raw
+    occasion: str | None = None
+    """Names a call that may be reported more than once."""
 
 
 class Send(Effect, frozen=True):

@@ -12,6 +12,7 @@ from wake_collector.content.models.openai_chat import is_only_usage
 from wake_collector.content.models.reassembly import Json
 from wake_collector.content.models.registry import USUAL_API, Endpoint, endpoint_at, operation_at, provider_at
 from wake_collector.content.models.usage import Usage, estimate_input
+from wake_gateway.brake.breakers import model_turns
 from wake_gateway.brake.policy.provider_tools import with_provider_tools
 from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.brake.spend import demands
@@ -22,7 +23,7 @@ from wake_gateway.core import request_checks
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.base import ProtocolHandler, failure_payload
 from wake_gateway.core.handlers.denials import MAX_INPUT_BYTES, DeniedCall
-from wake_gateway.core.handlers.effects import AddOrigin
+from wake_gateway.core.handlers.effects import AddOrigin, CountAnswer
 from wake_gateway.core.handlers.model_reply import ModelReply
 from wake_gateway.core.handlers.model_storage import ModelStorage
 from wake_gateway.core.routes import Outgoing
@@ -55,6 +56,7 @@ class ModelHandler(ProtocolHandler):
     _input_estimate = 0
     _event: Event | None = None
     _storage: ModelStorage | None = None
+    _watched: Call | None = None
     _is_streamed = False
     _framing: Framing | None = None
     _usage_option: Json | None = None
@@ -131,7 +133,7 @@ class ModelHandler(ProtocolHandler):
         most, has_more = demands.most_input(self._request, members), bool(asked.ids or asked.tools or asked.sources)
         replies, model = demands.replies(members), self._model or ""
         fallbacks = tuple((each.model or "", each.max_tokens or cap) for each in asked.fallbacks)
-        return demands.Demand(endpoint.provider, model, most, cap, replies, has_more, fallbacks)
+        return demands.Demand(endpoint.provider, model, most, cap, replies, has_more, fallbacks, self._sent)
 
     def begin(self, body: bytes, spent_tickets: Collection[str]) -> Outgoing:
         context = self.context
@@ -146,6 +148,10 @@ class ModelHandler(ProtocolHandler):
                 event.attributes[events.INPUT_TOKENS] = self._input_estimate
                 event.attributes[events.USAGE_ESTIMATED] = True
             self._begin_event(event, {"input": self._input})
+        if self.counts_answers and self._sent is not None and self._endpoint and self._endpoint.use in _COUNTED:
+            call = context.call(None, model_turns.request_gist(self._sent))
+            self._watched = msgspec.structs.replace(call, model=self._model or "")
+            self.effects += [CountAnswer(*each) for each in model_turns.local_answers(call, self._sent)]
         outgoing = context.outgoing(body)
         if self._usage_option is not None:
             changed = models.with_members(body, self._members, self._usage_option)
@@ -264,6 +270,8 @@ class ModelHandler(ProtocolHandler):
                 asked_for = {self._model, *(each.model for each in self._asked.fallbacks)}
                 if parts := reply.by_model(total, asked_for):
                     attributes[events.USAGE_BY_MODEL] = parts
+        if self._watched is not None and (gist := model_turns.reply_gist(self.status, reply.answer)):
+            self.effects.append(CountAnswer(self._watched, gist))
         if model := reply.model:
             attributes[events.RESPONSE_MODEL] = label(model)
         if self._origins:

@@ -87,6 +87,11 @@ class ModelReply:
         return None if self._whole is None else not self._whole.get("error")
 
     @property
+    def answer(self) -> Json | None:
+        """After `output`: the whole reply, unless it was cut short or failed."""
+        return self._whole if self.went_well else None
+
+    @property
     def model(self) -> str | None:
         return jsontext.text_at(self._whole, "model") or jsontext.text_at(self._whole, "modelVersion")
 
