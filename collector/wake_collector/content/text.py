@@ -16,6 +16,7 @@ _PERCENT = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
 _BASE64 = re.compile(
     r"(?<![A-Za-z0-9+/])(?:[A-Za-z0-9+/]{1024,}+|(?:[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{12})?\r?\n){16,}+)"
 )
+_LABELS = re.compile(r"(?:[\w.-]+: )*")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
@@ -29,6 +30,11 @@ def flatten(value: object) -> str:
     if "%" in text:
         text = _PERCENT.sub(lambda found: unquote(found[0]), text)
     return storable(_BASE64.sub(_without_base64, text) if len(text) >= 1024 else text)
+
+
+def values_by_line(flattened: str) -> Iterator[str]:
+    """Each line of what `flatten` gave, without the names of its fields."""
+    return (_LABELS.sub("", line, count=1).strip() for line in flattened.split("\n"))
 
 
 def storable(text: str) -> str:

@@ -21,6 +21,9 @@ ASKED = "asked"
 READ = "read"
 CONTINUES = "continues"
 CARRIED = "carried"
+STORED = "stored"
+# Found when a refusal is asked about, and never kept.
+FORBIDDEN = "forbidden"
 
 # Fingerprints use Python's hash of a tuple, so an index from a Python that hashes differently counts as outdated.
 _HASHING = hash((1, 2, 3)) & 0x7FFFFFFF
