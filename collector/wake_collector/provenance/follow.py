@@ -14,7 +14,7 @@ from wake_collector.log.reader import LogReader
 from wake_collector.provenance.derive.steps import KINDS, SKEW_NS, GatewayStep, StepStore, scope_of
 from wake_collector.provenance.ingest.database import IndexUnusable, transaction
 from wake_collector.provenance.ingest.entries import PAYLOAD_LOST, Described, describe
-from wake_collector.provenance.ingest.indexed_events import IndexedEvent, as_list
+from wake_collector.provenance.ingest.indexed_events import LATEST_NS, IndexedEvent, as_list
 from wake_collector.provenance.scrub import note_erasure
 from wake_collector.record.payloads import PayloadReader
 from wake_collector.record.trust import Trust
@@ -134,11 +134,18 @@ def _add_declared(database: sqlite3.Connection, described: Described) -> None:
 def _requeue_stale(database: sqlite3.Connection, added: Iterable[GatewayStep], first: int) -> None:
     """A source may reach the log after the steps that it fed, so their edges are found again."""
     spans: dict[int, tuple[int, int]] = {}
+    written_ns = LATEST_NS
     for step in added:
         scope = scope_of(step.receiver)
         began, ended = step.start_ns if step.streams else step.given_ns, step.given_ns
         earlier = spans.get(scope, (began, ended))
         spans[scope] = (min(began, earlier[0]), min(ended, earlier[1]))
+        if step.kind == events.TOOL_CALL:
+            written_ns = min(written_ns, step.given_ns)
+    # Any agent may have read back what a late call wrote.
+    for (agent,) in database.execute("SELECT name FROM agents WHERE last_ns > ?", (written_ns,)).fetchall():
+        began, ended = spans.get(scope_of(agent), (LATEST_NS, LATEST_NS))
+        spans[scope_of(agent)] = (min(began, written_ns + SKEW_NS), min(ended, written_ns + SKEW_NS))
     for scope, (began, ended) in spans.items():
         # While a source was still streaming, it counts only for steps that have no other.
         stale = database.execute(

@@ -213,7 +213,7 @@ def test_a_tool_that_ran_inside_the_agent_is_an_origin(history):
     history.model("a", *talk.turn("", [("t1", "WebFetch", {"url": "u"})]))
     history.model("a", *talk.result("t1", PAGE).turn("", [("t2", "pay", {"to": IBAN})]))
     payment = history.tool("a", "pay", {"to": IBAN})
-    assert history.flush().why(id_of(payment)).origins == ["tool:WebFetch", "user"]
+    assert history.flush().why(id_of(payment)).origins == ["tool:local:WebFetch", "user"]
 
 
 def test_a_refused_call_is_traced_too(history):

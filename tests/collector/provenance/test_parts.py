@@ -165,7 +165,8 @@ def test_all_of_a_context_is_searched_and_traced(split, messages):
     call = split.model("a", {"messages": messages}, {"content": "Done"})
     assert [each.id for each in split.flush().events(Filter(search=IBAN))] == [id_of(fetch), id_of(call)]
     why = split.json("why", id_of(call))
-    assert ("tool:fetch" in why["origins"], why["sources"]) == (True, [{"event": 0, "quote": IBAN}])
+    assert "tool:fetch" in why["origins"]
+    assert [(each["event"], each["quote"]) for each in why["sources"]] == [(0, IBAN)]
     assert split.json("log", "show", id_of(call))["payload"]["input"]["messages"] == messages
 
 
@@ -178,7 +179,7 @@ def test_the_end_of_a_long_result_is_a_source(history):
     history.tool("a", "fetch", result="-" * (9 << 20) + " See INV-204815")
     history.tool("a", "lookup", result=" " * (1 << 20) + f"Pay {IBAN}")
     payment = history.tool("a", "pay", {"to": IBAN, "for": "INV-204815"})
-    assert [each["quote"] for each in history.json("why", id_of(payment))["sources"]] == ["INV-204815", IBAN]
+    assert [each["quote"] for each in history.json("why", id_of(payment))["sources"]] == [IBAN, "INV-204815"]
     history.message("a", "b", [" " * (1 << 20), "Look here"])
     assert history.flush().events()[-1].gist.endswith("Look here")
 

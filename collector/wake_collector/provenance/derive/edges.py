@@ -1,21 +1,35 @@
 """Derives each step's edges from the gateway's events alone, in the order in which the steps happened."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from wake.schema import events
 from wake_collector.content.fingerprints import QUOTE_LENGTH, digest
 from wake_collector.content.segments import HANDLE, REQUEST, RESULT, SAID, USER, Segment, same_tool
 from wake_collector.content.text import shorten
 from wake_collector.provenance.derive.fragments import fragment_leads
-from wake_collector.provenance.derive.steps import SKEW_NS, GatewayStep, StepStore, request_keys
+from wake_collector.provenance.derive.steps import LOCAL, SKEW_NS, GatewayStep, StepStore, request_keys
+from wake_collector.provenance.derive.stores import WriteFinder
 from wake_collector.provenance.derive.text_match import REMOTE, SourceFinder, TextMatch
 from wake_collector.provenance.derive.tiebreak import MAX_LEADS, Choice, choose
-from wake_collector.provenance.ingest.database import ASKED, CARRIED, CONTINUES, READ, transaction
+from wake_collector.provenance.ingest.database import ASKED, CARRIED, CONTINUES, READ, STORED, transaction
 
 BATCH = 8192
+# With fewer fingerprints than this, a result may be mostly the wrapping that a framework gave it.
+SHORT_RESULT = 16
 # How long a model's request waits for a call with the same name and arguments. One with its id may come at any time.
 REQUEST_NS = 900 * 1_000_000_000
+
+_LAST_TO_GET = """SELECT event FROM (
+    SELECT event FROM holders WHERE passage = ? AND event < ? ORDER BY event DESC LIMIT 1
+) JOIN steps ON position = event WHERE acted_ns < ?"""
+_SAME_WRITES = f"""INSERT OR IGNORE INTO edges
+    SELECT ?, parent, how, sure, evidence, quote, call FROM edges WHERE child = ? AND how = '{STORED}'"""
+
+
+def local_origin(tool: str) -> str:
+    """The origin of a result that a context holds and that never passed the gateway."""
+    return f"tool:{LOCAL}{tool}"
 
 
 def pending(database: sqlite3.Connection) -> bool:
@@ -50,6 +64,18 @@ class _Derivation:
             asker = self._link_request(said) if said.role == REQUEST else None
             matches = SourceFinder(self._steps, step, said.text).matches(asker)
             self._link_text(CARRIED, [*matches, *fragment_leads(self._steps, step, said.text, matches)])
+            if step.kind == events.TOOL_CALL and step.received:
+                self._link_writes(said)
+
+    def _link_writes(self, call: Segment) -> None:
+        """A result that a call got before can't come from a later write, and has the same earlier ones."""
+        step = self._step
+        last = self._database.execute(_LAST_TO_GET, (step.received[0], step.position, step.acted_ns)).fetchone()
+        if last and (earlier := self._steps.get(last[0])).target == step.target and earlier.sent == step.sent:
+            self._database.execute(_SAME_WRITES, (step.position, earlier.position))
+        else:
+            finder = WriteFinder(self._steps, step, call, self._steps.received(step.position))
+            self._link_text(STORED, finder.matches())
 
     def _link_request(self, call: Segment) -> GatewayStep | None:
         """Links a tool call to the model call that asked for it."""
@@ -71,10 +97,10 @@ class _Derivation:
         return None
 
     def _is_request_for(self, call: Segment, asker: GatewayStep, asked: Segment, *, by_id: bool) -> bool:
-        same_arguments = asked.arguments == call.arguments
+        same_arguments, name = asked.arguments == call.arguments, call.name.removeprefix(LOCAL)
         if by_id:
-            return asked.call == call.call and (same_arguments or same_tool(asked.name, call.name))
-        return same_arguments and asker.age_ns(self._step) < REQUEST_NS and same_tool(asked.name, call.name)
+            return asked.call == call.call and (same_arguments or same_tool(asked.name, name))
+        return same_arguments and asker.age_ns(self._step) < REQUEST_NS and same_tool(asked.name, name)
 
     def _finished(self, sources: Sequence[GatewayStep]) -> Sequence[GatewayStep]:
         """Prefers replies that had ended. Some frameworks start a tool while the reply is still streaming."""
@@ -91,17 +117,9 @@ class _Derivation:
         step, previous = self._step, self._previous() or self._extended()
         thread = self._steps.thread(previous) if previous else step.position
         self._database.execute("UPDATE steps SET thread = ? WHERE position = ?", (thread, step.position))
-        segments = self._steps.segments
-        unseen = segments.beyond(step.sent, [*previous.sent, *previous.received] if previous else [])
-        if (last := next(segments.passages(step.sent, backwards=True), None)) and last not in unseen:
-            # A model that numbers its requests anew each turn can get the very same result again.
-            unseen.append(last)
-        fresh = [segments.get(each) for each in unseen]
-        asked = [*(self._steps.requests(previous.position) if previous else ()), *fresh]
-        names = {each.call: each.name for each in asked if each.role == REQUEST}
-        for segment in fresh:
+        for segment, request in self._steps.new_in(step, previous):
             if segment.role == RESULT:
-                self._result(segment, previous, names.get(segment.call, ""))
+                self._result(segment, previous, request)
             elif segment.role != HANDLE and not (previous and segment.role in (SAID, REQUEST)):
                 matches = SourceFinder(self._steps, step, segment.text).matches()
                 self._link_text(READ, matches)
@@ -140,26 +158,45 @@ class _Derivation:
             each for each in closest if not self._database.execute(continued, (each.position, CONTINUES)).fetchone()
         ] or closest
 
-    def _result(self, result: Segment, previous: GatewayStep | None, tool: str) -> None:
-        if calls := self._answers(result, previous):
-            self._link(calls[0], READ, Choice(), f"tool-use id {result.call}")
-            return
-        matches = SourceFinder(self._steps, self._step, result.text, previous.start_ns if previous else 0).matches()
-        self._link_text(READ, matches)
-        if tool and not any(match.choice.sure for match in matches):
-            self._entered(f"tool:{tool.split('__', 2)[-1] if tool.startswith('mcp__') else tool}", result)
-
-    def _answers(self, result: Segment, previous: GatewayStep | None) -> list[GatewayStep]:
-        """The call that was made for the request that `result` answers."""
-        if previous:
-            rows = self._database.execute(
-                "SELECT child FROM edges WHERE parent = ? AND how = ? AND sure AND call = ?",
-                (previous.position, ASKED, result.call),
-            )
-            calls = [self._steps.get(child) for (child,) in rows.fetchall()]
+    def _result(self, result: Segment, previous: GatewayStep | None, request: Segment | None) -> None:
+        calls, is_sure = self._answers(result, previous)
+        if is_sure:
+            self._link(calls[0], READ, Choice(), f"tool-use id {result.call}", call=result.call)
+            if not calls[0].is_local:
+                return
         else:
+            matches = SourceFinder(self._steps, self._step, result.text, previous.start_ns if previous else 0).matches()
+            self._link_text(READ, matches)
+            copies = [each.choice for each in matches if self._is_copy(result, each.choice.sources[0])]
+            if any(each.sure for each in copies):
+                return
+            calls += [each.sources[0] for each in copies]
+        if request is None or not request.name:
+            return
+        if routed := [each.target for each in calls if not each.is_local and same_tool(request.name, each.target)]:
+            # It passed the gateway, though nothing tells in which of several calls.
+            self._entered(f"tool:{routed[0]}", result)
+        else:
+            self._entered(local_origin(request.name), result)
+            self._link_text(STORED, WriteFinder(self._steps, self._step, request, result.text).matches())
+
+    def _is_copy(self, result: Segment, source: GatewayStep) -> bool:
+        """Whether the result is what the source gave. A local tool's may merely have an address in common with it."""
+        if source.kind == events.MODEL_CALL:
+            return False
+        ours, theirs = self._steps.segments.fingerprints(result.text).every, self._steps.given(source.position).every
+        return 4 * len(ours & theirs) >= len(ours) or len(ours) < SHORT_RESULT
+
+    def _answers(self, result: Segment, previous: GatewayStep | None) -> tuple[list[GatewayStep], bool]:
+        """The calls that may have been made for the request that `result` answers, and whether the first surely was."""
+        if not previous:
             calls = self._steps.holding(self._step, digest("answer", result.call))
-        return calls if len(calls) == 1 else []
+            return calls, len(calls) == 1
+        rows = self._database.execute(
+            "SELECT child, sure FROM edges WHERE parent = ? AND how = ? AND call = ? ORDER BY sure DESC",
+            (previous.position, ASKED, result.call),
+        ).fetchall()
+        return [self._steps.get(child) for child, _ in rows], sum(sure for _, sure in rows) == 1
 
     def _entered(self, origin: str, segment: Segment) -> None:
         """Notes an origin for text that reached a model unseen by the gateway: from a person, or a local tool."""
@@ -168,7 +205,7 @@ class _Derivation:
             (self._step.position, origin, shorten(segment.text, QUOTE_LENGTH)),
         )
 
-    def _link_text(self, how: str, matches: Sequence[TextMatch]) -> None:
+    def _link_text(self, how: str, matches: Iterable[TextMatch]) -> None:
         for match in matches:
             self._link(match.choice.sources[0], how, match.choice, "shared text", match.quote)
 

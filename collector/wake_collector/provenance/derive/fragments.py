@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
 from wake_collector.content.fingerprints import ENOUGH, PHRASE_WORDS, QUOTE_LENGTH, SHORTEST_WHOLE_TEXT, words_of
+from wake_collector.content.text import values_by_line
 from wake_collector.provenance.derive.steps import ANY_INPUT, SKEW_NS, GatewayStep, StepStore
 from wake_collector.provenance.derive.text_match import TextMatch
 from wake_collector.provenance.derive.tiebreak import MAX_LEADS, Choice
@@ -15,9 +16,8 @@ MIN_WORDS = 3
 RECENT_NS = 900 * 1_000_000_000
 SHORT = "too short to be sure"
 
-_LABELS = re.compile(r"(?:[\w.-]+: )*")
 # A few ordinary words recur by chance. A command or a path does not.
-_CODE = re.compile(r"[/\\|=<>;$]| -[\w-]")
+LOOKS_LIKE_CODE = re.compile(r"[/\\|=<>;$]| -[\w-]")
 _BEFORE_QUERY = re.compile(r"(https?://[^\s?#]+)[?#]")
 
 
@@ -29,15 +29,20 @@ def fragment_leads(steps: StepStore, step: GatewayStep, text: str, found: Sequen
         wanted -= _held(wanted, steps.received(position))
     if not wanted:
         return
-    recent = [each for each in steps.holding(step, ANY_INPUT) if -SKEW_NS <= each.age_ns(step) < RECENT_NS]
     holders = defaultdict(list)
-    for source in [each for each in recent if each.start_ns < step.acted_ns]:
+    for source in recent_inputs(steps, step):
         if held := _held(wanted, steps.received(source.position)):
             for fragment in held - _held(held, steps.question(source)):
                 holders[fragment].append(source)
     for fragment in in_order:
         for source in holders[fragment][:MAX_LEADS]:
             yield TextMatch(Choice([source], False, SHORT), fragment)
+
+
+def recent_inputs(steps: StepStore, step: GatewayStep) -> list[GatewayStep]:
+    """The agent's latest results, messages and listings, the newest first."""
+    latest = steps.holding(step, ANY_INPUT)
+    return [each for each in latest if -SKEW_NS <= each.age_ns(step) < RECENT_NS and each.start_ns < step.acted_ns]
 
 
 def _held(fragments: Set[str], text: str) -> set[str]:
@@ -51,11 +56,10 @@ def _held(fragments: Set[str], text: str) -> set[str]:
 
 
 def _fragments(text: str) -> Iterator[str]:
-    for line in text.split("\n"):
-        value = _LABELS.sub("", line, count=1).strip()
+    for value in values_by_line(text):
         # Data is smuggled out by adding it to an address that the page gave.
         address = _BEFORE_QUERY.match(value)
         value = address[1] if address else value
-        may_tell = SHORTEST_WHOLE_TEXT <= len(value) <= QUOTE_LENGTH and _CODE.search(value)
+        may_tell = SHORTEST_WHOLE_TEXT <= len(value) <= QUOTE_LENGTH and LOOKS_LIKE_CODE.search(value)
         if may_tell and (address or MIN_WORDS <= len(words_of(value)) < PHRASE_WORDS + ENOUGH - 1):
             yield value

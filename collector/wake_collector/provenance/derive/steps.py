@@ -14,15 +14,20 @@ import msgspec
 from wake.schema import events
 from wake.schema.names import outermost
 from wake_collector.content.fingerprints import Fingerprints, digest
-from wake_collector.content.segments import HANDLE, REQUEST, SAID, TOOLS, EventText, Segment
+from wake_collector.content.segments import HANDLE, REQUEST, RESULT, SAID, TOOLS, EventText, Segment
 from wake_collector.provenance.ingest.indexed_events import IndexedEvent, as_list
 from wake_collector.provenance.ingest.segment_store import SegmentStore
 
 KINDS = frozenset(
     {events.TOOL_CALL, events.MODEL_CALL, events.AGENT_MESSAGE, events.MCP_MESSAGE, events.TOOL_LISTING, events.DENIED}
 )
+# What the name of a tool starts with when the agent runs it by itself.
+LOCAL = "local:"
 # A key that every result, message and listing has, by which an agent's latest inputs are found.
 ANY_INPUT = digest("any input")
+# The scope of what agents sent to tools, which any agent may read back within STORED_NS.
+WRITTEN = digest("written")
+STORED_NS = 30 * 24 * 3600 * 1_000_000_000
 # How far two gateways' clocks may differ, and how long after its reader acted a reply may still end.
 SKEW_NS = 100_000_000
 # A key is looked for only in this many of the latest events that gave it to an agent.
@@ -36,9 +41,10 @@ CACHED_TEXTS = 256
 _HOLDERS = f"""
     SELECT value, (
         SELECT group_concat(event) FROM (
-            SELECT event FROM marks WHERE mark = value AND at_ns < ?2 ORDER BY at_ns DESC LIMIT {MAX_HOLDERS}
+            SELECT event FROM marks WHERE mark = value AND at_ns < ?2 AND at_ns > ?3
+            ORDER BY at_ns DESC LIMIT {MAX_HOLDERS}
         )
-    ) FROM json_each(?1) WHERE EXISTS (SELECT 1 FROM marks WHERE mark = value AND at_ns < ?2)
+    ) FROM json_each(?1) WHERE EXISTS (SELECT 1 FROM marks WHERE mark = value AND at_ns < ?2 AND at_ns > ?3)
 """
 
 
@@ -51,6 +57,7 @@ class GatewayStep(msgspec.Struct, frozen=True, array_like=True):
     receiver: str
     target: str
     """The tool or model that was called, or the receiver of a message."""
+    route: str
     trace: str
     token: str
     start_ns: int
@@ -66,6 +73,11 @@ class GatewayStep(msgspec.Struct, frozen=True, array_like=True):
     """For a model call, the keys of the last reply in its context, the most specific first."""
     message: int | None
     """For an A2A reply, the message that it answers."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is the brake's verdict on a local call, whose result only a later context shows."""
+        return self.kind == events.TOOL_CALL and self.target.startswith(LOCAL) and not self.received
 
     @property
     def horizon_ns(self) -> int:
@@ -120,6 +132,7 @@ class StepStore:
         self.get = lru_cache(CACHED_STEPS)(self._load)
         self.received = lru_cache(CACHED_TEXTS)(self.segments.received)
         self.requests = lru_cache(CACHED_TEXTS)(self._requests)
+        self._steps_at = lru_cache(CACHED_TEXTS)(self._load_latest_first)
         self._has_listings = bool(database.execute("SELECT 1 FROM listings").fetchone())
         self._sent = lru_cache(CACHED_TEXTS)(self.segments.sent)
 
@@ -130,7 +143,9 @@ class StepStore:
             (step.position, scope_of(step.actor), step.acted_ns, msgspec.msgpack.encode(step)),
         )
         self.database.execute("INSERT INTO pending VALUES (?, ?)", (step.acted_ns, step.position))
-        self._mark(step, texts)
+        self._mark(
+            step, texts, may_store=step.kind == events.TOOL_CALL and event.attributes.get(events.CALL_OK) is not False
+        )
         return step
 
     def replace_text(self, position: int, target: str, texts: EventText, sent: list[int]) -> None:
@@ -144,24 +159,31 @@ class StepStore:
             )
             self._mark(step, texts)
 
-    def _mark(self, step: GatewayStep, texts: EventText) -> None:
+    def _mark(self, step: GatewayStep, texts: EventText, *, may_store: bool = False) -> None:
         scope = scope_of(step.receiver)
+        marks = [key ^ scope for key in self._lookup_keys(step, texts)]
+        if may_store and texts.sent:
+            marks += [key ^ WRITTEN for key in self.segments.fingerprints(texts.sent[0].text).winnow()]
         self.database.execute(
             "INSERT OR IGNORE INTO marks SELECT value, ?, ? FROM json_each(?)",
-            (step.start_ns, step.position, as_list(key ^ scope for key in self._lookup_keys(step, texts))),
+            (step.start_ns, step.position, as_list(marks)),
         )
+
+    def writers(self, read: GatewayStep, keys: Collection[int]) -> dict[int, str]:
+        """For each key, the positions of the latest calls by any agent that sent it to a tool, comma separated."""
+        until_ns = read.start_ns if read.kind == events.MODEL_CALL else read.given_ns
+        return self._marked_in(WRITTEN, keys, until_ns, until_ns - STORED_NS) if keys else {}
 
     def holders(self, step: GatewayStep, keys: Collection[int]) -> dict[int, str]:
         """For each key, the positions of the latest events that gave it to the step's actor, comma separated."""
         found, listed = self._marked(step, keys), self._listed(keys)
         listings = self._marked(step, {each for among in listed.values() for each in among}) if listed else {}
         for key, among in listed.items():
-            given = [*filter(None, [found.get(key), *map(listings.get, among)])]
-            if len(given) > 1:
-                latest = sorted(map(int, set(",".join(given).split(","))), key=lambda at: (self.get(at).start_ns, at))
-                given = [",".join(map(str, latest[::-1][:MAX_HOLDERS]))]
-            if given:
-                found[key] = given[0]
+            if given := ",".join(filter(None, [found.get(key), *map(listings.get, among)])):
+                # What a long result only echoes is listed with the rest of it.
+                sources = [each for each in self._steps_at(given) if key not in self.echoed(each)]
+                if sources:
+                    found[key] = ",".join([str(each.position) for each in sources[:MAX_HOLDERS]])
         return found
 
     def used_first(self, step: GatewayStep, keys: Collection[int]) -> set[int]:
@@ -195,6 +217,31 @@ class StepStore:
     def given(self, position: int) -> Fingerprints:
         return self.segments.fingerprints(self.received(position))
 
+    def written(self, position: int) -> Fingerprints:
+        return self.segments.fingerprints(self._sent(position))
+
+    def first_to_get(self, call: GatewayStep) -> list[int]:
+        """The first step that got the very result that this one did, if that is another."""
+        first = "SELECT event FROM holders JOIN steps ON position = event WHERE passage = ? AND event < ? LIMIT 1"
+        is_call = call.kind == events.TOOL_CALL and call.received
+        return [at for (at,) in self.database.execute(first, (call.received[0], call.position))] if is_call else []
+
+    def new_in(self, call: GatewayStep, previous: GatewayStep | None) -> list[tuple[Segment, Segment | None]]:
+        """What a model call's context adds to the turn before it, and for each result the request that it answers."""
+        unseen = self.segments.beyond(call.sent, [*previous.sent, *previous.received] if previous else [])
+        if (last := next(self.segments.passages(call.sent, backwards=True), None)) and last not in unseen:
+            # A model that numbers its requests anew each turn can get the very same result again.
+            unseen.append(last)
+        fresh = [self.segments.get(each) for each in unseen]
+        asked = [*(self.requests(previous.position) if previous else ()), *fresh]
+        by_id = {each.call: each for each in asked if each.role == REQUEST}
+        # Results without ids come in the order of their requests.
+        in_order = (each for each in asked if each.role == REQUEST and not each.call)
+        return [
+            (each, None if each.role != RESULT else by_id.get(each.call) if each.call else next(in_order, None))
+            for each in fresh
+        ]
+
     def echoed(self, source: GatewayStep) -> frozenset[int]:
         """The fingerprints of the request that a result answers. A result is not the source of what it repeats."""
         return self.segments.fingerprints(self.question(source)).every
@@ -210,9 +257,15 @@ class StepStore:
         return int(self.database.execute(first, (step.position,)).fetchone()[0])
 
     def _marked(self, step: GatewayStep, keys: Iterable[int]) -> dict[int, str]:
-        scope = scope_of(step.actor)
-        rows = self.database.execute(_HOLDERS, (as_list(key ^ scope for key in keys), step.horizon_ns))
+        return self._marked_in(scope_of(step.actor), keys, step.horizon_ns, -1)
+
+    def _marked_in(self, scope: int, keys: Iterable[int], before_ns: int, after_ns: int) -> dict[int, str]:
+        rows = self.database.execute(_HOLDERS, (as_list([key ^ scope for key in keys]), before_ns, after_ns))
         return {key ^ scope: positions for key, positions in rows}
+
+    def _load_latest_first(self, positions: str) -> list[GatewayStep]:
+        steps = [self.get(int(each)) for each in set(positions.split(","))]
+        return sorted(steps, key=lambda each: (each.start_ns, each.position), reverse=True)
 
     def _listed(self, keys: Iterable[int]) -> dict[int, list[int]]:
         """For each fingerprint, the keys of the tool listings that have it."""
@@ -251,20 +304,18 @@ class StepStore:
             keys.update(reply_keys(segments, len(segments)))
             keys.update(*(request_keys(each) for each in texts.received if each.role == REQUEST))
             return keys
-        if keys:
+        if keys or step.kind == events.AGENT_MESSAGE:
             keys -= self.echoed(step)
             keys.add(ANY_INPUT)
         keys.update(digest("answer", each.call) for each in texts.sent if each.call)
         return keys
 
     def _is_long_repeat(self, step: GatewayStep, texts: EventText) -> bool:
-        """A long result that comes again, as in polling, is kept like a listing, unless it echoes its request."""
+        """A long result that comes again, as in polling, is kept like a listing."""
         if step.kind == events.MODEL_CALL or len(texts.received) != 1 or len(texts.received[0].text) < LONG_RESULT:
             return False
         earlier = "SELECT 1 FROM holders WHERE passage = ? AND event < ?"
-        if not self.database.execute(earlier, (step.received[0], step.position)).fetchone():
-            return False
-        return self.echoed(step).isdisjoint(self.segments.fingerprints(texts.received[0].text).every)
+        return bool(self.database.execute(earlier, (step.received[0], step.position)).fetchone())
 
     def _message_of(self, event: IndexedEvent) -> int | None:
         """The message that a reply names. With the SDK it names other steps, and then it is the last in the trace."""
@@ -297,6 +348,7 @@ def _step(
         actor=event.actor,
         receiver=event.agent,
         target=event.agent if is_message else event.name,
+        route=event.text(events.ROUTE),
         trace=event.trace_id,
         token="" if is_reply else event.text(events.TOKEN_ID),
         start_ns=event.start_ns,

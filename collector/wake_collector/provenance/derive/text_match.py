@@ -10,7 +10,7 @@ from wake_collector.content.fingerprints import ENOUGH
 from wake_collector.content.matching import TextMatcher
 from wake_collector.provenance.derive.steps import MAX_HOLDERS, SKEW_NS, GatewayStep, StepStore, scope_of
 from wake_collector.provenance.derive.tiebreak import MAX_LEADS, Choice, choose
-from wake_collector.provenance.ingest.database import CARRIED, READ
+from wake_collector.provenance.ingest.database import CARRIED, READ, STORED
 from wake_collector.provenance.ingest.indexed_events import as_list
 
 # One identifier is all that links unrelated runs about the same customer, so after this long it is a mere lead.
@@ -132,7 +132,7 @@ class SourceFinder:
         while frontier and len(found) < LINEAGE:
             each = frontier.pop(0)
             parents = self._steps.database.execute(
-                "SELECT parent FROM edges WHERE child = ? AND sure", (each.position,)
+                "SELECT parent FROM edges WHERE child = ? AND sure AND how != ?", (each.position, STORED)
             )
             above = {parent for (parent,) in parents} if each.message is None else {each.message}
             # The limit would hide the start of a long conversation.

@@ -38,9 +38,11 @@ def choose(step: GatewayStep, candidates: Sequence[GatewayStep], *, alike: bool)
     needed = CLEAR_LEAD * max(abs(nearest.age_ns(step)), JITTER_NS)
     if abs(others[0].age_ns(step)) > (needed if alike else max(needed, COMPETING_NS)):
         return Choice([nearest], reason="by far the latest")
-    return Choice(
-        [nearest, *others], sure=False, reason=f"one of {len(candidates)} {IDENTICAL if alike else 'that fit'}"
-    )
+    return Choice([nearest, *others], sure=False, reason=one_of(len(candidates), alike=alike))
+
+
+def one_of(count: int, *, alike: bool = False) -> str:
+    return f"one of {count} {IDENTICAL if alike else 'that fit'}"
 
 
 def _preferring(candidates: Sequence[GatewayStep], fits: Callable[[GatewayStep], bool]) -> Sequence[GatewayStep]:

@@ -27,6 +27,9 @@ PAYLOAD_LOST = "index.payload_lost"
 # Likewise: on the refusal of a call that a halt cut, and on a call whose answer the gateway never saw.
 WAS_CUT = "index.cut"
 UNANSWERED = "index.unanswered"
+# On a refusal by a flow rule: the origins in the caller that the rule forbids.
+FORBIDDEN_ORIGINS = "index.forbidden_origins"
+MAX_FORBIDDEN = 16
 UNREADABLE_PAYLOAD = (LogDamaged, parts.PartsError)
 
 _IN_COLUMNS = frozenset({events.EVENT_ID, events.KIND, events.CAPTURE, events.AGENT, events.PAYLOAD_SHA256})
@@ -112,13 +115,15 @@ def _read(
     return body, texts, segments.add_all(texts.sent)
 
 
-def _notes(attributes: Mapping[str, Any], body: object) -> dict[str, bool]:
+def _notes(attributes: Mapping[str, Any], body: object) -> dict[str, object]:
     kind = attributes.get(events.KIND)
     if attributes.get(events.CAPTURE) != events.BY_PROXY or events.CALL_OK in attributes:
         return {}
-    if kind == events.DENIED and fields(body).get("cut") is True:
-        return {WAS_CUT: True}
-    if kind in (events.TOOL_CALL, events.MODEL_CALL):
+    if kind == events.DENIED:
+        forbidden = [each for each in strings(fields(body).get("origins")) if each != "*"][:MAX_FORBIDDEN]
+        notes = {WAS_CUT: fields(body).get("cut") is True, FORBIDDEN_ORIGINS: forbidden}
+        return {name: note for name, note in notes.items() if note}
+    if kind in (events.TOOL_CALL, events.MODEL_CALL) and events.CALL_LOCAL not in attributes:
         return {UNANSWERED: True} if "input" in fields(body) and fields(body).get("output") is None else {}
     return {}
 

@@ -1,7 +1,7 @@
 """Edges between events, declared and derived, and walks along them."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -25,7 +25,7 @@ class Edge(msgspec.Struct, frozen=True):
     child: int
     parent: int
     how: str
-    """declared, or for a derived edge: asked, read, continues or carried."""
+    """declared, or for a derived edge: asked, read, continues, carried, stored or forbidden."""
     derived: bool
     sure: bool
     """False for a lead: a match that fits other events too. A lead is not an edge, and proves nothing."""
@@ -45,9 +45,10 @@ class Walk(msgspec.Struct, frozen=True):
     truncated: bool
 
 
-def walk(database: sqlite3.Connection, starts: Iterable[int], *, back: bool) -> Walk:
+def walk(database: sqlite3.Connection, starts: Iterable[int], *, back: bool, added: Sequence[Edge] = ()) -> Walk:
+    """`added` are edges of the starts that the index doesn't keep."""
     reached = dict.fromkeys(starts)
-    edges: list[Edge] = []
+    edges = list(added)
 
     def spread(frontier: list[int], through_leads: bool) -> bool:
         while frontier:
@@ -62,7 +63,7 @@ def walk(database: sqlite3.Connection, starts: Iterable[int], *, back: bool) -> 
         reached.update(dict.fromkeys(new))
         return new
 
-    spread(list(reached), through_leads=False)
+    spread([*reached, *arrive([edge for edge in added if edge.sure])], through_leads=False)
     sure = list(reached)
     truncated = spread(arrive(edges), through_leads=True)
     within = [edge for edge in edges if edge.child in reached and edge.parent in reached]

@@ -8,17 +8,27 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from wake.schema import events
-from wake_collector.content.fingerprints import ENOUGH, Fingerprints
-from wake_collector.provenance.derive.tiebreak import IDENTICAL
-from wake_collector.provenance.ingest.database import CONTINUES
+from wake_collector.content.fingerprints import ENOUGH, QUOTE_LENGTH
+from wake_collector.content.segments import REQUEST, Segment
+from wake_collector.content.text import shorten
+from wake_collector.provenance.derive.fragments import recent_inputs
+from wake_collector.provenance.derive.steps import StepStore
+from wake_collector.provenance.derive.tiebreak import IDENTICAL, MAX_LEADS
+from wake_collector.provenance.ingest.database import CARRIED, CONTINUES, FORBIDDEN
 from wake_collector.provenance.ingest.indexed_events import IndexedEvent, as_list, load
 from wake_collector.provenance.ingest.segment_store import SegmentStore
-from wake_collector.provenance.query.graph import Edge, walk
+from wake_collector.provenance.query.forbidden import forbidden_edges, forbidden_origins
+from wake_collector.provenance.query.graph import Edge, Walk, walk
+from wake_collector.provenance.query.inputs import Input, InputReader
+from wake_collector.provenance.query.sources import Source, rank_sources, sentence_asking_for
 
 # This many of the nearest declared edges get a quotation. A derived edge always has its own.
 MAX_QUOTED = 500
+# Sources are sought in this many of the nearest events that only leads reach.
+MAX_POSSIBLE_SOURCES = 200
 
 _OUTSIDE = ("tool:", "memory:")
+_CALLS = (events.TOOL_CALL, events.DENIED)
 
 
 class Entrance(msgspec.Struct, frozen=True):
@@ -28,13 +38,8 @@ class Entrance(msgspec.Struct, frozen=True):
     event: int
     derived: bool = False
     quote: str = ""
-
-
-class Source(msgspec.Struct, frozen=True):
-    """The first event behind the one asked about that held a piece of its text."""
-
-    event: int
-    quote: str
+    arguments: str = ""
+    """For a local tool's result, what the tool was called with."""
 
 
 class BrokenLink(msgspec.Struct, frozen=True):
@@ -58,48 +63,34 @@ class Why(msgspec.Struct, frozen=True):
     leads: list[Edge]
     entrances: list[Entrance]
     sources: list[Source]
-    """Outside sources come first, and among them the one that passed through most agents."""
+    """The likeliest first."""
     path: list[int]
-    """From the likeliest outside source to the event."""
+    """From the likeliest source to the event."""
+    forbidden: list[Entrance]
+    """For a call that a flow rule refused, where each origin that the rule forbids had entered."""
     breaks: list[BrokenLink]
     truncated: bool
 
 
-class _Texts:
-    """Loads the fingerprints of events' texts."""
-
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._segments = SegmentStore(database)
-
-    def sent(self, position: int) -> Fingerprints:
-        return self._segments.fingerprints(self._segments.sent(position))
-
-    def received(self, position: int) -> Fingerprints:
-        return self._segments.fingerprints(self._segments.received(position))
-
-    def said(self, position: int) -> Fingerprints:
-        return self._segments.fingerprints(self._segments.sent(position) or self._segments.received(position))
-
-    def all_said(self, position: int) -> Fingerprints:
-        """For a model call, the whole context and not only its end."""
-        return self._segments.fingerprints(self._segments.whole(position) or self._segments.received(position))
-
-
 def why(database: sqlite3.Connection, event: IndexedEvent) -> Why:
+    steps = StepStore(database)
     found = walk(database, [event.index], back=True)
-    known = load(database, [*found.sure, *found.possible])
-    texts = _Texts(database)
-    edges = [_quoted(texts, edge) if rank < MAX_QUOTED else edge for rank, edge in enumerate(found.edges)]
+    if added := [*forbidden_edges(database, event, found.sure[1:]), *_request_leads(steps, event, found)]:
+        found = walk(database, [event.index], back=True, added=added)
+    known, sure = load(database, [*found.sure, *found.possible]), set(found.sure)
+    edges = [_quoted(steps.segments, edge) if rank < MAX_QUOTED else edge for rank, edge in enumerate(found.edges)]
     edges = [_as_continuation(edge, known[edge.child], known[edge.parent]) for edge in edges]
     # A call's own result came after it, so it is no part of why it was made.
     own_result = event.index if event.kind == events.TOOL_CALL else None
     entrances = [each for each in _entrances(database, list(known)) if each.event != own_result]
-    sure = set(found.sure)
+    inputs = _inputs(steps, found, known, entrances)
+    sources = _sources(steps, event, inputs)
+    entrances = _with_local_calls(entrances, inputs, sources)
+    forbidden = list(_forbidden(event, [each for each in entrances if each.event in sure], sources))
     origins = {each.origin for each in entrances if each.event in sure} | _shared_origins(edges, entrances, sure)
-    tree = spanning_tree(event.index, edges)
-    outside = {each.event for each in entrances if each.origin.startswith(_OUTSIDE) and each.event in sure}
-    sources = list(_sources(texts, event, [known[at] for at in found.sure[1:]]))
-    sources.sort(key=lambda each: (each.event not in outside, -_hops(_path(tree, each.event), known)))
+    outside = {each.event for each in entrances if each.origin.startswith(_OUTSIDE)}
+    starts = [each.event for each in sources] + [each.event for each in forbidden]
+    starts += [at for at in reversed(found.sure) if at in outside]
     return Why(
         event=event,
         origins=sorted(origins),
@@ -109,7 +100,8 @@ def why(database: sqlite3.Connection, event: IndexedEvent) -> Why:
         leads=[edge for edge in edges if not edge.sure],
         entrances=entrances,
         sources=sources,
-        path=_path(tree, _likeliest(sources, [at for at in found.sure if at in outside], tree, found.sure[-1])),
+        path=_path(spanning_tree(event.index, edges), starts[0] if starts else found.sure[-1]),
+        forbidden=forbidden,
         breaks=list(_breaks(database, list(known))),
         truncated=found.truncated,
     )
@@ -132,16 +124,16 @@ def spanning_tree(root: int, edges: Sequence[Edge]) -> dict[int, Edge]:
             tree[at] = via
         for edge in parents[at]:
             pushed += 1
-            step = 0 if edge.how == CONTINUES else 2 if edge.quote else 5
+            step = 0 if edge.how == CONTINUES else 2 if edge.quote else 1000 if edge.how == FORBIDDEN else 5
             heapq.heappush(queue, (leads + (not edge.sure), cost + step, pushed, edge))
     return tree
 
 
-def _quoted(texts: _Texts, edge: Edge) -> Edge:
+def _quoted(segments: SegmentStore, edge: Edge) -> Edge:
     if edge.derived or edge.quote:
         return edge
-    said = texts.said(edge.child)
-    shared = said.every & texts.received(edge.parent).every
+    said = segments.fingerprints(segments.sent(edge.child) or segments.received(edge.child))
+    shared = said.every & segments.fingerprints(segments.received(edge.parent)).every
     return msgspec.structs.replace(edge, quote=said.quote(shared)) if said.weight(shared) >= ENOUGH else edge
 
 
@@ -172,27 +164,68 @@ def _shared_origins(edges: Sequence[Edge], entrances: Sequence[Entrance], sure: 
     return {origin for each in candidates.values() for origin in set.intersection(*each)}
 
 
-def _sources(texts: _Texts, event: IndexedEvent, ancestors: list[IndexedEvent]) -> Iterator[Source]:
-    said = texts.all_said(event.index)
-    left = set(said.every)
-    for each in sorted(ancestors, key=lambda each: (_held_at(each), each.index)):
-        if left and each.kind != events.MODEL_CALL:
-            shared = left & texts.received(each.index).every
-            if shared and each.kind == events.TOOL_CALL:
-                shared -= texts.sent(each.index).every
-            if said.weight(shared) >= ENOUGH:
-                left -= shared
-                yield Source(each.index, said.quote(shared))
+def _request_leads(steps: StepStore, event: IndexedEvent, found: Walk) -> list[Edge]:
+    """For a call that no logged model asked for: its agent's latest inputs that name its action and a value."""
+    is_asked = any(edge.child == event.index and edge.how != CARRIED for edge in found.edges)
+    if is_asked or event.kind not in _CALLS or not event.from_gateway:
+        return []
+    call = Segment(REQUEST, steps.segments.sent(event.index), name=event.name)
+    reached = {*found.sure, *found.possible}
+    recent = [each.position for each in recent_inputs(steps, steps.get(event.index)) if each.position not in reached]
+    asking = [(at, quote) for at in recent if (quote := sentence_asking_for(call, steps.received(at)))]
+    return [Edge(event.index, at, CARRIED, True, False, "names the action", quote) for at, quote in asking[:MAX_LEADS]]
 
 
-def _held_at(event: IndexedEvent) -> int:
-    return event.start_ns if event.text(events.A2A_DIRECTION) == "message" else event.end_ns
+def _inputs(
+    steps: StepStore, found: Walk, known: Mapping[int, IndexedEvent], entrances: Sequence[Entrance]
+) -> list[Input]:
+    derived = defaultdict(set)
+    for each in entrances:
+        if each.derived:
+            derived[each.event].add(each.origin)
+    root = found.sure[0]
+    reader = InputReader(steps, root, found.edges, derived)
+    # What is new in a model call's own context came before its reply.
+    sure = found.sure[root not in derived :]
+    inputs = [each for at in sure for each in reader.inputs(known[at], sure=True)]
+    possible = found.possible[:MAX_POSSIBLE_SOURCES]
+    return inputs + [each for at in possible for each in reader.inputs(known[at], sure=False)]
 
 
-def _likeliest(sources: Sequence[Source], outside: Sequence[int], tree: Mapping[int, Edge], farthest: int) -> int:
-    if sources and sources[0].event in outside:
-        return sources[0].event
-    return outside[-1] if outside else sources[0].event if sources else farthest
+def _sources(steps: StepStore, event: IndexedEvent, inputs: Sequence[Input]) -> list[Source]:
+    """For a model call, those of the tool calls that it asked for, and then those of its context."""
+    segments, at = steps.segments, event.index
+    tool = event.name if event.kind in _CALLS else ""
+    said = Segment(REQUEST, segments.whole(at) or segments.received(at), name=tool)
+    sources = rank_sources(said, [each for each in inputs if each.event != at], segments.fingerprints)
+    if event.kind == events.MODEL_CALL and event.from_gateway and (asked := steps.requests(at)):
+        calls = Segment(REQUEST, "\n".join(each.text for each in asked), name=" ".join(each.name for each in asked))
+        first = rank_sources(calls, inputs, segments.fingerprints)
+        named = {(each.event, each.local_arguments) for each in first}
+        return first + [each for each in sources if (each.event, each.local_arguments) not in named]
+    return sources
+
+
+def _with_local_calls(
+    entrances: Sequence[Entrance], inputs: Sequence[Input], sources: Sequence[Source]
+) -> list[Entrance]:
+    """Gives each local result an entrance of its own, with its call's arguments. Those that are sources go first."""
+    results = defaultdict(list)
+    for each in inputs:
+        if each.local_tool:
+            origin, quote = f"tool:{each.local_tool}", shorten(each.text, QUOTE_LENGTH)
+            results[each.event, origin].append(Entrance(origin, each.event, True, quote, each.local_arguments))
+    ranks = {(f"tool:{each.local_tool}", each.local_arguments): -rank for rank, each in enumerate(sources[::-1], 1)}
+    found = [result for each in entrances for result in results.get((each.event, each.origin), [each])]
+    return sorted(found, key=lambda each: ranks.get((each.origin, each.arguments), 0))
+
+
+def _forbidden(event: IndexedEvent, entrances: Sequence[Entrance], sources: Sequence[Source]) -> Iterator[Entrance]:
+    """Of an origin's entrances, the likeliest source is taken, and failing that the nearest."""
+    ranks = {each.event: -rank for rank, each in enumerate(sources[::-1], 1)}
+    for origin in forbidden_origins(event):
+        if entered := [each for each in entrances if each.origin == origin]:
+            yield min(entered, key=lambda each: ranks.get(each.event, 0))
 
 
 def _path(tree: Mapping[int, Edge], start: int) -> list[int]:
@@ -200,10 +233,6 @@ def _path(tree: Mapping[int, Edge], start: int) -> list[int]:
     while path[-1] in tree:
         path.append(tree[path[-1]].child)
     return path
-
-
-def _hops(path: Sequence[int], known: Mapping[int, IndexedEvent]) -> int:
-    return len({known[at].agent for at in path})
 
 
 def _breaks(database: sqlite3.Connection, positions: list[int]) -> Iterator[BrokenLink]:

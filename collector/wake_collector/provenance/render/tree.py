@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from wake.schema import events
-from wake_collector.provenance.ingest.database import ASKED, CARRIED, CONTINUES, DECLARED, READ
+from wake_collector.provenance.ingest.database import ASKED, CARRIED, CONTINUES, DECLARED, FORBIDDEN, READ, STORED
 from wake_collector.provenance.ingest.entries import PAYLOAD_LOST
 from wake_collector.provenance.query.graph import Edge
 from wake_collector.provenance.query.why import BrokenLink, Entrance, Why, spanning_tree
 from wake_collector.provenance.render.lines import Line, Refs, counted, gist_of, stamp, summary
+from wake_collector.provenance.render.sources import named_events, source_lines
 
 # Without --all: how many events are shown besides the paths to origins, and how many origins get a path.
 NEAREST_SHOWN = 12
@@ -24,6 +25,8 @@ _RELATIONS = {
     CONTINUES: "earlier turn",
     CARRIED: "passed on",
     DECLARED: "passed on",
+    STORED: "stored",
+    FORBIDDEN: "brought in the origin",
 }
 
 
@@ -62,7 +65,7 @@ class WhyTree:
 
     def shown(self) -> list[int]:
         """The events whose ids it prints."""
-        return [*self._shown, *(source.event for source in self._why.sources)]
+        return [*self._shown, *named_events(self._why)]
 
     def lines(self, refs: Refs) -> Iterator[Line]:
         root = self._why.event
@@ -94,9 +97,9 @@ class WhyTree:
         nearest: dict[str, int] = {}
         for entrance in self._why.entrances:
             # What lies behind a lead is shown only when nothing sure leads outside.
-            if entrance.event in self._sure or not self._why.sources:
+            if entrance.event in self._sure or not any(each.sure for each in self._why.sources):
                 nearest.setdefault(entrance.origin, entrance.event)
-        ends = [*self._why.path[:1], *(each.event for each in self._why.sources), *nearest.values()]
+        ends = [*self._why.path[:1], *named_events(self._why), *nearest.values()]
         return {self._head[at] for at in ends[:ORIGINS_SHOWN]}
 
     def _chosen(self) -> set[int]:
@@ -153,6 +156,7 @@ class WhyTree:
         most = None if self._whole else NEAREST_SHOWN
         for entrance in [each for each in self._entrances[at] if each.derived][:most]:
             yield [
+                (entrance.arguments and f"{entrance.arguments} gave ", ""),
                 ("[erased]", "faint") if self._events[entrance.event].erased else (f'"{entrance.quote}"', "quote"),
                 (f"  ◀ {entrance.origin}", "origin"),
                 (" (derived: in its context)", "faint"),
@@ -163,10 +167,7 @@ class WhyTree:
     def _conclusion(self, refs: Refs) -> Iterator[Line]:
         why = self._why
         yield []
-        for source in why.sources[:5]:
-            event = self._events[source.event]
-            quoted: Line = [(f'"{source.quote}"', "quote"), (" first came when ", "")]
-            yield [*quoted, *summary(event), stamp(event, refs, why.event)]
+        yield from source_lines(why, self._events, refs)
         shown = why.origins if self._whole else why.origins[:ORIGINS_SHOWN]
         more = f" and {len(why.origins) - len(shown):,} more" if len(shown) < len(why.origins) else ""
         lost = sum(PAYLOAD_LOST in each.attributes for each in why.events)
