@@ -16,16 +16,18 @@ if TYPE_CHECKING:
     from wake_gateway.identity.authority import IssuedCredential
 
 
-def _name(text: str) -> str:
+def checked_name(text: str) -> str:
     if not text or text != text.strip() or not text.isprintable():
         raise ValueError(f"{text!r} is not a name: it is blank, or has a control character or space around it")
     return text
 
 
 @click.command()
-@click.argument("agent", type=_name)
-@click.option("--for", "subject", type=_name, metavar="SUBJECT", help="The user or agent that AGENT acts for.")
-@click.option("--via", type=_name, multiple=True, metavar="ACTOR", help="An earlier actor, the most recent first.")
+@click.argument("agent", type=checked_name)
+@click.option("--for", "subject", type=checked_name, metavar="SUBJECT", help="The user or agent that AGENT acts for.")
+@click.option(
+    "--via", type=checked_name, multiple=True, metavar="ACTOR", help="An earlier actor, the most recent first."
+)
 @click.option("--ttl", type=lambda text: Duration(text), metavar="TIME", default="24h", help="Its life. Default: 24h.")
 @click.option("--svid", is_flag=True, help="Issue an X.509-SVID instead: key, certificate and root, as one PEM.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file.")
