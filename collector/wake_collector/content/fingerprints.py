@@ -20,7 +20,10 @@ SHORTEST_WHOLE_TEXT = 16
 QUOTE_LENGTH = 200
 
 _WORD = re.compile(rf"[^\W{UNSPACED}]+|[{UNSPACED}]")
+# Gives the same words as _WORD, in lower case, at a fifth of the cost.
+_ASCII_WORDS = re.sub(rb"\W", b" ", bytes(range(256))).lower()
 _BARE_TAG = re.compile(r"</?[a-z][a-z0-9]{0,9}>")
+_DIGIT = re.compile("[0-9]")
 _COMPOUND = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{5,200}[A-Za-z0-9]")
 _GROUPED = re.compile(r"\b([A-Z0-9]{4}(?:[ \u00a0\u202f][A-Z0-9]{4}){1,7})\b([ \u00a0\u202f][A-Z0-9]{1,3}\b)?")
 _URL = re.compile(
@@ -40,12 +43,12 @@ class Fingerprints:
         plain = unmasked(text)
         # Quotations keep the letters as they were written, wherever the places still agree.
         self.text, text = text if len(plain) == len(text) else plain, plain
-        spelled = " ".join(_WORD.findall(_untagged(text))).lower().encode()
-        words = list(map(crc32, spelled.split()))
+        spelled = _encoded_words(_untagged(text))
+        words = list(map(crc32, spelled))
         # One for each word that starts a phrase. The hash of a tuple of integers is the same in every process.
-        self.phrases = list(map(hash, zip(*(words[offset:] for offset in range(PHRASE_WORDS)), strict=False)))
+        self.phrases = list(map(hash, zip(*[words[offset:] for offset in range(PHRASE_WORDS)], strict=False)))
         self.tokens = {digest(token.lower()): span for token, span in _tokens(text)}
-        if 2 < len(words) < PHRASE_WORDS + ENOUGH - 1 and len(spelled) >= SHORTEST_WHOLE_TEXT:
+        if 2 < len(words) < PHRASE_WORDS + ENOUGH - 1 and len(b" ".join(spelled)) >= SHORTEST_WHOLE_TEXT:
             self.tokens[hash((*words, 0))] = (0, len(text))
         self.every = frozenset(self.phrases).union(self.tokens)
 
@@ -104,18 +107,25 @@ def digest(*parts: str) -> int:
     return int.from_bytes(blake2b("\0".join(parts).encode(), digest_size=8).digest(), signed=True)
 
 
+def _encoded_words(text: str) -> list[bytes]:
+    if text.isascii():
+        return text.encode().translate(_ASCII_WORDS).split()
+    return " ".join(_WORD.findall(text)).lower().encode().split()
+
+
 def _untagged(text: str) -> str:
     return _BARE_TAG.sub(lambda found: " " * len(found[0]), text) if "</" in text else text
 
 
 def _tokens(text: str) -> Iterator[tuple[str, Span]]:
-    for found in _COMPOUND.finditer(text):
+    has_digit = _DIGIT.search(text)
+    for found in _COMPOUND.finditer(text) if has_digit else ():
         if not found[0].isalpha() and not _DATE_OR_AMOUNT.fullmatch(found[0]):
             yield from _identifier(found[0], found.span())
             # A long identifier may stand inside a file's name, or after a prefix.
             for part in () if found[0].isalnum() else _LONG_PART.finditer(text, *found.span()):
                 yield from _identifier(part[0], part.span())
-    for found in _GROUPED.finditer(text):
+    for found in _GROUPED.finditer(text) if has_digit else ():
         # A short last group may be the end of an account number, or the currency after it.
         yield from _identifier(found[1], found.span(1))
         if found[2]:
@@ -130,7 +140,7 @@ def _tokens(text: str) -> Iterator[tuple[str, Span]]:
 
 def _identifier(written: str, span: Span) -> Iterator[tuple[str, Span]]:
     """Yields the word only if it is too long, and has too many digits, to recur by chance."""
-    bare = written.translate(_SEPARATORS)
-    digits = sum(map(str.isdigit, bare))
+    bare = written if written.isalnum() else written.translate(_SEPARATORS)
+    digits = len(bare) - len(bare.encode().translate(None, b"0123456789"))
     if digits >= 8 or (3 <= digits < len(bare) >= 7) or (digits and len(bare) >= 12):
         yield bare, span

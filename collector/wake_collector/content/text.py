@@ -44,7 +44,8 @@ def storable(text: str) -> str:
 
 def shorten(text: str, length: int) -> str:
     """The start of `text`, on one line."""
-    line = " ".join(word[0] for word in islice(_UNBROKEN.finditer(text), length))
+    words = text.split() if len(text) < 8 * length else (each[0] for each in islice(_UNBROKEN.finditer(text), length))
+    line = " ".join(words)
     return line if len(line) <= length else line[: length - 1] + "…"
 
 
