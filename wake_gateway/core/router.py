@@ -1,6 +1,6 @@
 """Finds who is calling and on which route, and checks that the request may go there. It judges by one configuration."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -45,6 +45,8 @@ class Router:
         self.routes = Routes(config.routes, settings.outbound_proxy)
         self.discovery = Discovery(self.routes, network)
         self.browsers = frozenset(origin.rstrip("/").lower().encode() for origin in settings.allow_browsers)
+        self.sandboxed: Mapping[str | None, Callable[[Site], None]] = {}
+        """By the id of each sandbox's token, whom to tell when it is refused a host."""
         self._identity = identity
         self._network = network
         self._public_url = (settings.public_url or "").rstrip("/")
@@ -67,6 +69,9 @@ class Router:
             metrics.UNIDENTIFIED.labels(error.reason).inc()
             return _challenge(head, peer, error)
         head = credentials.without_tokens(head, caller, self._identity.is_for_wake)
+        if self._public_url and not peer.site and caller.token_id in self.sandboxed:
+            # The public address can't be reached from a sandbox.
+            base = f"http://{head.text(b'host')}"
         if peer.site:
             named = self._proxied_route(caller, head, peer.site, path)
         elif named is None:
@@ -115,6 +120,8 @@ class Router:
                 raise _not_allowed(f"{site}{context.rest[:200]} lies outside the routes to that host")
             context.route = routes.to_host(site, site.host)
         elif not is_listed:
+            if tell := self.sandboxed.get(context.caller.token_id):
+                tell(site)
             raise _not_allowed(f"{site.authority} is neither a route's upstream nor in gateway.allow_hosts")
         elif resolves:
             context.route = routes.to_host(site, await self._reachable_address(site))

@@ -36,6 +36,8 @@ from wake_gateway.proxy.flows import Flows
 from wake_gateway.runtime import tuning
 from wake_gateway.runtime.garbage import collect_in_steps
 from wake_gateway.runtime.health import GatewayHealth
+from wake_gateway.runtime.sandboxes.service import Sandboxes
+from wake_gateway.sandbox.files.servers import kept_from_agents
 from wake_gateway.transport import service_ports
 from wake_gateway.transport.listener import Listeners
 from wake_gateway.transport.network import Network
@@ -69,13 +71,15 @@ class GatewayApp:
         self._spool = Spool(config.home / "spool", config.spool.max_bytes)
         self._brake = Brake(config, self._spool.put)
         self._identity = Identity(config, self._brake.claim_proof, expirations=self._brake.agents.expirations)
-        self._servers = StdioServers(config, self._brake.halted)
+        self._servers = StdioServers(kept_from_agents(config), self._brake.halted)
         self._brake.on_stop(self._servers.stop_halted)
         self._pool = Pool(self._identity, self._servers)
         self._network = Network(self._pool)
         self._gateway = Gateway(config, self._identity, self._brake, self._spool, self._network)
         self._exporter = Exporter(self._spool, config, self._identity, self._gateway.recorder)
         self._listeners = Listeners(self._gateway, self._pool, self._flows)
+        self._sandboxes = Sandboxes(self._gateway, self._identity, self._listeners, self._servers, self._spool.put)
+        self._gateway.router.sandboxed = self._sandboxes.by_token
 
     async def start(self) -> None:
         """The brake is in force before any port is open."""
@@ -92,6 +96,7 @@ class GatewayApp:
         await self._serve_operators_and_sdks()
         cleanup.push_async_callback(self._servers.close)
         cleanup.push_async_callback(self._drain)
+        cleanup.push_async_callback(self._sandboxes.stop)
         await self._listeners.listen("gateway.listen", settings.listen, self._tls_at(settings.listen))
         if (address := settings.proxy_listen) is not None:
             tunnels = authority.tunnel_contexts(self._config.home)
@@ -116,6 +121,7 @@ class GatewayApp:
     async def _serve_operators_and_sdks(self) -> None:
         settings, identity = self._config.gateway, self._identity
         methods: dict[str, Method] = {"status": self._status, "reload": self._reload, "drain": self._drain_spool}
+        methods["attach_sandbox"] = self._sandboxes.attach
         control = control_app(self._brake, identity.operator, methods)
         rules = rules_app(self._brake, identity.identify)
         served = [
@@ -153,6 +159,7 @@ class GatewayApp:
             state=self._brake.store.place,
             replicas=await standings(self._brake.replica),
             expired=self._brake.agents.expired(),
+            sandboxes=await self._sandboxes.listed(),
             servers=self._servers.status(),
         )
 
@@ -160,10 +167,13 @@ class GatewayApp:
         """All that can fail comes before the first change."""
         config = await asyncio.to_thread(load_edited, self._config)
         router, changes = Router(config, self._identity, self._network), describe_changes(self._config, config)
+        router.sandboxed = self._sandboxes.by_token
+        self._sandboxes.check(config)
         self._identity.reload(config)
         self._brake.reload(config)
         self._gateway.reload(config, router)
-        self._servers.configure(config)
+        self._servers.configure(kept_from_agents(config))
+        self._sandboxes.reload(config)
         old, self._config = self._config, config
         redactor.configure(config.redact.patterns, config.redact.fields)
         self._brake.record_change("reload", operator, {"changed": changes, **describe_rules(config)})

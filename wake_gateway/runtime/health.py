@@ -15,6 +15,16 @@ from wake_gateway.transport.stdio.status import ServerStatus
 COLLECTOR_SECONDS = 5
 
 
+class SandboxHealth(msgspec.Struct, frozen=True):
+    """One sandbox of `wake run`, and when it came to be in that state."""
+
+    agent: str
+    id: str
+    state: str
+    """`starting`, `running`, `freezing`, `frozen` or `suspended`."""
+    since: float
+
+
 class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
     """A gateway's status, as its control API reports it."""
 
@@ -31,6 +41,7 @@ class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
     spool: SpoolHealth | None = None
     state: str | None = None
     replicas: list[ReplicaStanding] = []
+    sandboxes: list[SandboxHealth] = []
     servers: list[ServerStatus] = []
     expired: list[LastSeen] = []
     """Callers that are refused for an expired credential, which is no fault of the gateway's."""

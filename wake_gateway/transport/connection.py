@@ -47,6 +47,8 @@ class PortContext(msgspec.Struct, frozen=True):
     tunnel_tls: Callable[[str], ssl.SSLContext] | None
     admit: Callable[["Connection"], bool]
     forget: Callable[["Connection"], None]
+    add_credential: Callable[[Head], Head] | None = None
+    """For a port inside a sandbox, whose callers hold no credential."""
 
 
 class Connection(asyncio.Protocol):
@@ -209,6 +211,8 @@ class Connection(asyncio.Protocol):
             if incoming.head is None:
                 raise incoming.fault or AssertionError("a request has neither a head nor a fault")
             head, peer = self._with_target(incoming.head, self._peer)
+            if self._port.add_credential is not None:
+                head = self._port.add_credential(head)
         except Refused as refused:
             self._refuse(refused.problem)
             return

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from wake_gateway.config.values import Address
 from wake_gateway.core.gateway import Gateway
+from wake_gateway.protocols.http import Head
 from wake_gateway.transport.connection import Connection, PortContext
 from wake_gateway.transport.inspection import Inspector
 from wake_gateway.transport.pool import Pool
@@ -49,6 +50,14 @@ class Listeners:
         except OSError as error:
             raise PortError(key, address, error) from None
         self._servers.append(server)
+
+    def for_sandbox(
+        self, add_credential: Callable[[Head], Head], tunnel_tls: Callable[[str], ssl.SSLContext] | None
+    ) -> Callable[[], Connection]:
+        """Makes the protocol for each connection to a sandbox's port."""
+        shared = (self._gateway, self._pool, self._inspector)
+        port = PortContext(*shared, None, tunnel_tls, self._admit, self._forget, add_credential)
+        return lambda: Connection(port)
 
     def count(self) -> int:
         return len(self._connections)

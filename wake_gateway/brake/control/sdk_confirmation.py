@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from wake_gateway.brake.control.confirmation import pauses
 from wake_gateway.brake.control.results import ChangeResult, ProcessReport
-from wake_gateway.brake.policy.directives import Directive, Quarantine
+from wake_gateway.brake.control.sandbox_confirmation import confirm_sandboxes
+from wake_gateway.brake.policy.directives import Directive, Halt, Quarantine
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.replica import Replica
 from wake_gateway.brake.tracking.sdk_processes import SdkProcess, SdkProcesses
@@ -20,12 +21,17 @@ async def confirm_processes(
     replica: Replica, processes: SdkProcesses, directive: Directive, version: int, timeout: float, outcome: ChangeResult
 ) -> None:
     def concerned(keys: list[str] | None) -> dict[str, SdkProcess]:
-        return {each.stored_as: each for each in processes.present(keys) if each.concerned_by(directive)}
+        found = (each for each in processes.present(keys) if each.concerned_by(directive))
+        # One whose sandbox is frozen or gone can't answer, and can't act either.
+        return {each.stored_as: each for each in found if running is None or each.sandbox in running | {""}}
 
     having: dict[str, SdkProcess] = {}
     lacking: dict[str, SdkProcess] = {}
-    start = time.monotonic()
+    running: frozenset[str] | None = None
     try:
+        if isinstance(directive, Halt):
+            running = await confirm_sandboxes(replica, directive, version, timeout, outcome)
+        start = time.monotonic()
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
             await processes.save()
@@ -36,7 +42,7 @@ async def confirm_processes(
             if not any(is_early or each.must_confirm(directive) for each in lacking.values()):
                 break
     except StateError as error:
-        outcome.unconfirmed.append(f"SDK processes could not be asked: {error}")
+        outcome.unconfirmed.append(f"SDK processes and sandboxes could not be asked: {error}")
     else:
         if isinstance(directive, Quarantine):
             counted = [*having.values(), *(each for each in lacking.values() if each.must_confirm(directive))]

@@ -39,9 +39,9 @@ class Poll(msgspec.Struct, frozen=True, kw_only=True):
     wait: float
 
 
-async def read_poll(request: web.Request, brake: Brake, identify: Identify) -> Poll:
+async def read_poll(request: web.Request, brake: Brake, identify: Identify, sandbox: str) -> Poll:
     """Raises the HTTP error to answer with."""
-    query, is_local = request.query, brake.config.gateway.rules_listen.is_loopback
+    query, is_local = request.query, brake.config.gateway.rules_listen.is_loopback and not sandbox
     agents, names = _names(request)
     caller = await _caller(request, identify, required=not is_local)
     proven = tuple(name for name in names if caller and caller.admitted and caller.name in lineage(name))
@@ -63,8 +63,9 @@ async def read_poll(request: web.Request, brake: Brake, identify: Identify) -> P
         agents=() if query.get("leaving") == "1" else tuple(name for name in names if name not in withheld),
         epoch=version[1] if version else "",
         has=int(version[2]) if version else -1,
-        key=digest(repr((query["process"], secret, "" if secret else caller.name if caller else user))).hex(),
+        key=sandbox + digest(repr((query["process"], secret, "" if secret else caller.name if caller else user))).hex(),
         proven=proven,
+        sandbox=sandbox,
     )
     return Poll(
         process=process, sender=sender, trusted_names=trusted_names, withheld=withheld, have=have, wait=_wait(request)

@@ -26,8 +26,9 @@ PROCESS_BYTES = 3 << 10
 """What a process counts for, beside its query."""
 
 
-def rules_app(brake: Brake, identify: Identify) -> web.Application:
-    port = _Port(brake, identify)
+def rules_app(brake: Brake, identify: Identify, sandbox: str = "") -> web.Application:
+    """`sandbox` is the id of the one that this port is inside."""
+    port = _Port(brake, identify, sandbox)
     limits = {"max_line_size": MAX_QUERY_BYTES, "max_field_size": MAX_QUERY_BYTES, "max_headers": 32}
     app = web.Application(handler_args=limits | {"keepalive_timeout": MAX_WAIT_SECONDS})
     app.router.add_get(RULES_PATH, port.answer)
@@ -61,8 +62,8 @@ class _Shares:
 
 
 class _Port:
-    def __init__(self, brake: Brake, identify: Identify) -> None:
-        self._brake = brake
+    def __init__(self, brake: Brake, identify: Identify, sandbox: str) -> None:
+        self._brake, self._sandbox = brake, sandbox
         self._identify = identify
         self._replica = brake.replica
         self._closing = False
@@ -73,7 +74,7 @@ class _Port:
         self._caught_up_at = 0.0
 
     async def answer(self, request: web.Request) -> web.Response:
-        poll = await read_poll(request, self._brake, self._identify)
+        poll = await read_poll(request, self._brake, self._identify, self._sandbox)
         process, replica = poll.process, self._replica
         if not self._shares.take(poll.sender, process.key, PROCESS_BYTES + len(request.raw_path)):
             text = f"too many processes of {poll.sender} have polled in the last minute"

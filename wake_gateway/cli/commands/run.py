@@ -1,31 +1,39 @@
-"""wake init, up, gateway and collector."""
+"""wake init, up, run, gateway and collector."""
 
 import json
 import logging
 import os
 import signal
+import sys
+import threading
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
+from wake_gateway.cli.commands.token import checked_name
 from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import print_json, say
+from wake_gateway.cli.output import plain, print_json, say
 from wake_gateway.config.file import ROUTES_VARIABLE, Config, Settings, find_config, load_config
 from wake_gateway.config.toml import ConfigError, convert
+from wake_gateway.config.trust import trust as trust_config
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command()
 @click.option("--collector", is_flag=True, help="For a machine with no gateway: leave the brake's state alone.")
+@click.option("--trust", is_flag=True, help="Trust a wake.toml that lies where an agent could write, as it is now.")
 @config_option
 @json_option
-def init(collector: bool, config_path: str | None, as_json: bool) -> None:
+def init(collector: bool, trust: bool, config_path: str | None, as_json: bool) -> None:
     """Make .wake/, with its keys and the brake's state, and a wake.toml. Nothing is overwritten."""
     from wake_gateway.runtime.home import create_config, create_home
 
     path = find_config(config_path)
     made_config = create_config(path, {})
+    if trust:
+        trust_config(path)
     config = load_config(path)
     made_home = not config.has_home
     keys = set(config.home.glob("keys/*"))
@@ -65,9 +73,11 @@ def _routes(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -
 @config_option
 @click.option("--mcp", multiple=True, metavar="NAME=URL", callback=_routes, help="Serve this MCP server at /mcp/NAME.")
 @click.option("--a2a", multiple=True, metavar="NAME=URL", callback=_routes, help="Serve this A2A agent at /a2a/NAME.")
-def up(config_path: str | None, mcp: dict[str, dict[str, str]], a2a: dict[str, dict[str, str]]) -> None:
+@click.option("--for-runs", is_flag=True, hidden=True, help="Stop when the last `wake run` has ended.")
+def up(config_path: str | None, mcp: dict[str, dict[str, str]], a2a: dict[str, dict[str, str]], for_runs: bool) -> None:
     """Run the gateway and the collector, until Ctrl-C. In a new folder, it does what `wake init` does first."""
     from wake_gateway.runtime.home import create_config, create_home
+    from wake_gateway.runtime.on_demand import stop_after_last_run
     from wake_gateway.runtime.supervisor import Supervisor
 
     if both := mcp.keys() & a2a.keys():
@@ -94,8 +104,69 @@ def up(config_path: str | None, mcp: dict[str, dict[str, str]], a2a: dict[str, d
         signal.signal(number, _interrupt_once)
     with suppress(KeyboardInterrupt), Supervisor(config, _show) as supervisor:
         _print_next_steps(config)
+        if for_runs:
+            threading.Thread(target=stop_after_last_run, args=(config,), daemon=True).start()
         supervisor.watch()
     _show("Stopped.")
+
+
+def _variables(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    variables = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not name or not (equals or name in os.environ):
+            raise click.BadParameter(f"{name!r} is not set here. Give NAME=VALUE, or the name of a variable that is")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+_EXISTING = click.Path(exists=True, path_type=Path)
+
+
+@click.command()
+@click.argument("agent", type=checked_name)
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--for", "subject", type=checked_name, metavar="SUBJECT", help="The user or agent that AGENT acts for.")
+@click.option("--charter", type=_EXISTING, metavar="FILE", help="Put this charter on the run, until it ends.")
+@click.option("--read", multiple=True, type=_EXISTING, help="Let it read this file or folder too.")
+@click.option("--write", multiple=True, type=_EXISTING, help="Let it write this file or folder too.")
+@click.option("--env", multiple=True, metavar="NAME[=VALUE]", callback=_variables, help="Give it this variable too.")
+@click.option(
+    "--no-sandbox", is_flag=True, help="Only point it at Wake. It can then go around Wake, and read its keys."
+)
+@config_option
+def run(
+    agent: str,
+    command: tuple[str, ...],
+    subject: str | None,
+    charter: Path | None,
+    read: tuple[Path, ...],
+    write: tuple[Path, ...],
+    env: dict[str, str],
+    no_sandbox: bool,
+    config_path: str | None,
+) -> None:
+    """Run a command as AGENT, in a sandbox whose only network is Wake. Starts Wake if it isn't running.
+
+    The command can write in this folder, and holds no credential. A halt freezes it. Exits with its status.
+    """
+    from wake_gateway.cli.commands.charters import read_charter
+    from wake_gateway.runtime.on_demand import running_wake
+    from wake_gateway.sandbox.run import Run, RunRequest
+
+    if no_sandbox and (read or write):
+        raise click.UsageError("--read and --write open a sandbox further, so they mean nothing with --no-sandbox")
+    terms = read_charter(charter) if charter else None
+    prepared = Run(RunRequest(agent, command, subject, charter, terms, read, write, env, not no_sandbox), _tell)
+    with running_wake(config_path, _tell) as config:
+        status = prepared.execute(config)
+    sys.exit(status)
+
+
+def _tell(text: str) -> None:
+    # The terminal may be in raw mode, where a line feed alone doesn't return to the margin.
+    ending = "\r\n" if sys.stderr.isatty() else "\n"
+    with suppress(OSError):
+        click.echo(f"wake: {plain(text, lines=True)}\n".replace("\n", ending), err=True, nl=False)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

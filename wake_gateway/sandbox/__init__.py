@@ -1,0 +1,1 @@
+"""`wake run`: a command in a bubblewrap sandbox whose only network is the gateway."""

@@ -1,0 +1,52 @@
+"""Gives Claude Code and Codex their MCP routes and model settings, on their command lines."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from wake_gateway.sandbox.environment import route_of
+from wake_gateway.sandbox.link import PLACEHOLDER, RouteInfo
+
+PROVIDER_OF_CLIENT = {"claude": "anthropic", "codex": "openai", "gemini": "gemini"}
+
+_CLAUDE_QUIET = dict.fromkeys(("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_AUTOUPDATER"), "1")
+_CLAUDE_KEY_DIGITS = 20
+
+
+def configured(
+    command: Sequence[str], url: str, routes: Sequence[RouteInfo], *, is_confined: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The command line, and the variables to add. The user's own arguments come last, so they take precedence."""
+    program, *arguments = command
+    servers = {each.name: f"{url}/mcp/{each.name}" for each in routes if each.kind == "mcp"}
+    if Path(program).name == "claude":
+        listed = {"mcpServers": {name: {"type": "http", "url": address} for name, address in servers.items()}}
+        # The first option takes every argument up to the next option, so the order matters.
+        return [program, "--mcp-config", json.dumps(listed), "--strict-mcp-config", *arguments], _CLAUDE_QUIET
+    if Path(program).name == "codex":
+        # Codex splits a key at its dots, whatever the quotes.
+        settings: dict[str, object] = {f"mcp_servers.{name.replace('.', '_')}.url": to for name, to in servers.items()}
+        settings |= {"check_for_update_on_startup": False, "analytics.enabled": False}
+        if route := route_of("openai", routes):
+            provider = {"name": "Wake", "base_url": f"{url}/model/{route.name}", "env_key": "OPENAI_API_KEY"}
+            settings |= {"model_provider": "wake"} | {f"model_providers.wake.{k}": v for k, v in provider.items()}
+        if is_confined:
+            # Its own sandbox needs a user namespace, which Wake's forbids.
+            settings["sandbox_mode"] = "danger-full-access"
+        options = [part for key, value in settings.items() for part in ("-c", f"{key}={json.dumps(value)}")]
+        return [program, *options, *arguments], {}
+    return list(command), {}
+
+
+def prepare_home(home: Path) -> None:
+    """Spares Claude Code its first-run questions, whose check of the network fails in a sandbox."""
+    approved = {"approved": [PLACEHOLDER[-_CLAUDE_KEY_DIGITS:]], "rejected": []}
+    state = json.dumps({"hasCompletedOnboarding": True, "customApiKeyResponses": approved})
+    # The folder is the agent's, so nothing in it is followed or replaced.
+    with (
+        suppress(OSError),
+        os.fdopen(os.open(home / ".claude.json", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
+    ):
+        file.write(state)
