@@ -15,6 +15,7 @@ _MODULES = {
     "demo": "demo",
     "init": "run",
     "up": "run",
+    "run": "run",
     "gateway": "run",
     "collector": "run",
     "status": "status",

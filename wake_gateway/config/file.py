@@ -20,6 +20,7 @@ from wake_gateway.config.policies.breakers import BreakerSettings, check_breaker
 from wake_gateway.config.policies.notify import NotifySettings
 from wake_gateway.config.policies.spend import LimitSettings, PriceSettings, check_limits
 from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
+from wake_gateway.config.trust import require_trusted
 from wake_gateway.config.values import Address, Section
 
 ROUTES_VARIABLE = "WAKE_UP_ROUTES"
@@ -102,6 +103,7 @@ def load_config(given: str | Path | None = None, *, serving: bool = False) -> Co
     path = find_config(given)
     if not path.exists():
         raise ConfigError(f"there is no {path}. Run `wake init` to make one, or name another with --config")
+    require_trusted(path)
     return config_from(read_table(path), path, serving=serving)
 
 

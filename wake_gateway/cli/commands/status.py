@@ -39,6 +39,8 @@ def status(config_path: str | None, as_json: bool) -> None:
                 remarks = ", this one" * each.answered + ": lost its lease" * (not each.has_lease)
                 say(f"{'replica':<10} {each.name}{remarks}")
             say(f"{'spool':<10} events waiting: {spool.waiting:,}; lost: {spool.lost:,}")
+        for box in gateway.sandboxes:
+            say(f"{'sandbox':<10} {box.id} of {plain(box.agent)}: {box.state} since {format_time(box.since)}")
         for server in gateway.servers:
             remarks = f"; restarts: {server.restarts:,}; last error: {server.last_error}" * bool(server.last_error)
             say(f"{'server':<10} {server.route} for {plain(server.agent)}: {server.state}{remarks}")
