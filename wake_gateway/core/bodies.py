@@ -79,6 +79,9 @@ class BufferedBody:
         self._handler.on_content()
         if (replacement := self._handler.on_body(decoded, is_whole=True)) is None:
             return body
+        return self.replace(replacement)
+
+    def replace(self, replacement: bytes) -> bytes:
         added = self._handler.replaced_fields()
         self.fields = without(self.fields, _ABOUT_THE_BODY.union(name for name, _ in added)) + added
         self.size = len(replacement)

@@ -9,13 +9,16 @@ from wake_collector.errors import WakeError
 from wake_gateway.brake.policy.verdict import Denial, Reserved, Verdict
 from wake_gateway.brake.tracking.open_calls import Stage
 from wake_gateway.core import bodies, cors, discovery, metrics
-from wake_gateway.core.admission import Hold, admit
+from wake_gateway.core.admission import local_tools
+from wake_gateway.core.admission.hold import Hold
+from wake_gateway.core.admission.requests import admit
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.gateway import UNSENT, Gateway
 from wake_gateway.core.handlers.base import ProtocolHandler
 from wake_gateway.core.handlers.choice import handler_for
 from wake_gateway.core.handlers.denials import denied_event
 from wake_gateway.core.handlers.effects import Effect
+from wake_gateway.core.handlers.model import ModelHandler
 from wake_gateway.core.interfaces import Downstream, Peer
 from wake_gateway.core.limits.shares import NoRoom, Reservation
 from wake_gateway.core.limits.throttle import LARGE_BYTES
@@ -62,7 +65,7 @@ class Exchange:
 
     __slots__ = (
         *("_body", "_cors", "_downstream", "_gateway", "_handler", "_is_counted", "_is_read", "_memory", "_mode"),
-        *("_outgoing", "_peer", "_redirects", "_reserved", "_since"),
+        *("_judged", "_local", "_outgoing", "_peer", "_redirects", "_reserved", "_since"),
         *("caller", "head", "hold", "is_begun", "is_over", "waits"),
     )
 
@@ -83,6 +86,9 @@ class Exchange:
         self._outgoing: Outgoing | None = None
         self._mode: bodies.BodyMode | None = None
         self._is_counted = self._is_read = False
+        self._local: local_tools.LocalJudge | None = None
+        self._judged: Reply | None = None
+        """The reply's end, once its calls to local tools have been judged."""
         self._redirects = 0
         self._reserved: Reserved | None = None
 
@@ -112,7 +118,9 @@ class Exchange:
         """How far it has got, unless it only listens or is being refused."""
         if self.only_listens or self.refusal:
             return None
-        return "held" if self.hold else "streaming" if self._mode else "waiting" if self._is_read else "sending"
+        if self.hold or (self._local and self._local.is_waiting):
+            return "held"
+        return "streaming" if self._mode else "waiting" if self._is_read else "sending"
 
     def describe(self) -> tuple[str, str, float]:
         """Its route, its tool, model or receiver, and when it began."""
@@ -218,6 +226,8 @@ class Exchange:
         gateway.applier.streams[handler.context] = self._downstream
         if gateway.breakers.counts_repeats:
             handler.counts_answers = True
+        if type(handler) is ModelHandler:
+            self._local = local_tools.judge_for(gateway, self, handler)
         outgoing = self._outgoing = handler.begin(body, verdict.spent_tickets)
         self._apply(handler)
         gateway.throttle.note(self._memory.share, began)
@@ -297,12 +307,14 @@ class Exchange:
     @property
     def end_must_wait(self) -> bool:
         """Whether `reply_end` must wait for `prepare_end`."""
+        if self._local is not None:
+            return True
         if not isinstance(mode := self._mode, bodies.BufferedBody) or self._handler is None:
             return False
         return mode.size > LARGE_BYTES or mode.is_compressed or self._handler.lists_tasks
 
     async def prepare_end(self) -> None:
-        """Waits for a large reply's turn, and looks up whose tasks a list holds."""
+        """Waits for a large reply's turn, looks up whose tasks a list holds, and judges a model's local calls."""
         mode, handler = self._mode, self._handler
         if isinstance(mode, bodies.BufferedBody) and handler is not None:
             await self._gateway.throttle.wait(self._memory.share, mode.size)
@@ -312,11 +324,30 @@ class Exchange:
                     handler.visible_ids = await self._gateway.brake.not_foreign(handler.context.owner, listed)
             except Exception as error:
                 self.end(error)
+        if self._local is not None and (reply := self.reply_end()) is not None:
+            try:
+                await self._judge_local_calls(self._local, reply)
+            except Exception as error:
+                self.end(error)
+
+    async def _judge_local_calls(self, local: local_tools.LocalJudge, reply: Reply) -> None:
+        """The model call is over and recorded, and what it brought into the agent counts for these verdicts."""
+        mode, body = self._mode, reply.body
+        self._hold_reply(len(body) + local.size)
+        await self.settle()
+        if self.is_over or mode is None:
+            return
+        rest = await local.judge(self._downstream.inject if isinstance(mode, bodies.FramedBody) else None)
+        if rest is not None:
+            body = mode.replace(rest) if isinstance(mode, bodies.BufferedBody) else body + rest
+        self._judged = Reply(reply.status, mode.fields, body)
 
     def reply_end(self) -> Reply | None:
         """A held reply, whole. Of a stream, the body is its last bytes."""
         if not self.may_go_on() or (mode := self._mode) is None or (handler := self._handler) is None:
             return None
+        if self._judged is not None:
+            return self._judged
         try:
             began = perf_counter()
             body = mode.end()
@@ -332,7 +363,10 @@ class Exchange:
     async def settle(self) -> None:
         try:
             while self.waits:
-                await asyncio.shield(asyncio.wrap_future(self.waits.pop()))
+                # It stays listed until it is done, since a stream's bytes and its verdicts may both wait for it.
+                await asyncio.shield(asyncio.wrap_future(awaited := self.waits[-1]))
+                if awaited in self.waits:
+                    self.waits.remove(awaited)
         except Exception:
             self.end(_UNNOTED)
 
@@ -365,6 +399,7 @@ class Exchange:
         self._body.close()
         # The downstream refers to this exchange too, and the pair should not have to wait for the garbage collector.
         downstream, self._mode, self._outgoing = self._downstream, None, None
+        self._local = self._judged = None
         del self._downstream
         if error is not None:
             reply = error.reply
@@ -385,6 +420,8 @@ class Exchange:
             failure = self._problem_for(fault)
             error = error or (early_error_reply(self.head, failure) if problem else None)
         try:
+            if self._local is not None:
+                self._local.record_unanswered()
             if problem is not None and problem.causes:
                 self._record_denial(handler, problem)
             elif self.hold is not None and self.hold.unanswered is not None:

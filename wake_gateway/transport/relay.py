@@ -42,7 +42,7 @@ class Relay:
     __slots__ = (
         *("_body_wait", "_client", "_has_written", "_head", "_incoming", "_inspection", "_is_chunked", "_is_ended"),
         *("_is_inspected", "_is_streaming", "_is_written", "_out", "_peer", "_task", "_transport", "_upstream"),
-        *("_whole", "exchange", "moved"),
+        *("_ending", "_whole", "exchange", "moved"),
     )
 
     def __init__(self, client: CallerConnection, incoming: IncomingRequest, head: Head, peer: Peer, now: float) -> None:
@@ -57,6 +57,7 @@ class Relay:
             self._inspection = client.inspector(peer, *map(transport.get_extra_info, ("peername", "sockname")))
         self._upstream: Upstream | None = None
         self._task: asyncio.Task[None] | None = None
+        self._ending: asyncio.Task[None] | None = None
         self._body_wait: asyncio.Future[None] | None = None
         # What has yet to be written: the head of a stream and its chunks, or else a whole reply.
         self._head: tuple[int, Fields] | None = None
@@ -171,13 +172,14 @@ class Relay:
             self._upstream.resume()
             self._upstream = None
         if self.exchange.end_must_wait:
-            self._run_before_writing(self._end_reply_when_ready())
+            # What a stream has said so far goes on meanwhile.
+            self._ending = asyncio.get_running_loop().create_task(self._guarded(self._end_reply_when_ready()))
         else:
             self._end_reply()
 
     async def _end_reply_when_ready(self) -> None:
         await self.exchange.prepare_end()
-        self._task = None
+        self._ending = None
         self._end_reply()
         self.flush()
 

@@ -24,6 +24,7 @@ from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.base import ProtocolHandler, failure_payload
 from wake_gateway.core.handlers.denials import MAX_INPUT_BYTES, DeniedCall
 from wake_gateway.core.handlers.effects import AddOrigin, CountAnswer
+from wake_gateway.core.handlers.local_calls import LocalCalls
 from wake_gateway.core.handlers.model_reply import ModelReply
 from wake_gateway.core.handlers.model_storage import ModelStorage
 from wake_gateway.core.routes import Outgoing
@@ -31,6 +32,7 @@ from wake_gateway.protocols import jsontext, models, sse
 from wake_gateway.protocols.contexts import ModelContext
 from wake_gateway.protocols.http import MAX_BODY_BYTES, ErrorReply, Fields, NotServed, Problem, is_json_type
 from wake_gateway.protocols.sse import Splitter, SseEvent
+from wake_gateway.protocols.tool_calls import continuing
 
 MAX_NAMED = 32
 """Of origins and of the provider's tools, in an event's attributes."""
@@ -61,6 +63,7 @@ class ModelHandler(ProtocolHandler):
     _framing: Framing | None = None
     _usage_option: Json | None = None
     _unchanged: Outgoing | None = None
+    _local: LocalCalls | None = None
 
     def __init__(self, context: RequestContext, contexts: RecentContexts) -> None:
         super().__init__(context)
@@ -98,8 +101,7 @@ class ModelHandler(ProtocolHandler):
         asked, model = self._asked, endpoint.model or jsontext.value_of(self._members.get("model"))
         self._model = model if isinstance(model, str) else None
         self._is_streamed = api.is_streamed(context.target, request)
-        # A change to the body would break a signature of the caller's own.
-        if self._is_streamed and not (context.route.aws_region is None and _is_signed(context)):
+        if self._is_streamed and not self._is_signed:
             self._usage_option = api.usage_option(request)
         if asked.sources:
             self._origins = dict.fromkeys(map(_origin, asked.sources[:MAX_NAMED]))
@@ -135,6 +137,18 @@ class ModelHandler(ProtocolHandler):
         fallbacks = tuple((each.model or "", each.max_tokens or cap) for each in asked.fallbacks)
         return demands.Demand(endpoint.provider, model, most, cap, replies, has_more, fallbacks, self._sent)
 
+    @property
+    def has_stored_verdicts(self) -> bool:
+        """Whether it names a stored response with local calls that were judged, under rules that may be gone."""
+        return self._storage is not None and bool(self._storage.continued_keys and self._storage.verdicts)
+
+    def hold_local_calls(self) -> LocalCalls | None:
+        """Before `begin`. From now on the reply's tool calls go no further. None if it can't have any."""
+        if self._endpoint is not None and self._endpoint.use in (Use.CHAT, Use.STORED):
+            offered = bytes(self._members.get("tools") or self._members.get("toolConfig") or b"")
+            self._local = LocalCalls(self.context, self._api, self._model, offered, self._storage, self._origins)
+        return self._local
+
     def begin(self, body: bytes, spent_tickets: Collection[str]) -> Outgoing:
         context = self.context
         self._input, self._input_estimate = self._input_payload(None), estimate_input(body)
@@ -147,17 +161,33 @@ class ModelHandler(ProtocolHandler):
                 # This is what the log keeps if the gateway dies. `finish` takes it out again.
                 event.attributes[events.INPUT_TOKENS] = self._input_estimate
                 event.attributes[events.USAGE_ESTIMATED] = True
+            if self._local is not None:
+                self._local.begin(event)
             self._begin_event(event, {"input": self._input})
         if self.counts_answers and self._sent is not None and self._endpoint and self._endpoint.use in _COUNTED:
             call = context.call(None, model_turns.request_gist(self._sent))
             self._watched = msgspec.structs.replace(call, model=self._model or "")
             self.effects += [CountAnswer(*each) for each in model_turns.local_answers(call, self._sent)]
-        outgoing = context.outgoing(body)
+        outgoing = context.outgoing(self._without_refusals(body) if "input" in self._api.context_roles else body)
         if self._usage_option is not None:
             changed = models.with_members(body, self._members, self._usage_option)
             self._unchanged, outgoing = outgoing, msgspec.structs.replace(outgoing, body=changed)
         self._request, self._members, self._sent = b"", {}, None
         return outgoing
+
+    def _without_refusals(self, body: bytes) -> bytes:
+        """The request as its provider needs it, if Wake has refused a local call earlier in the conversation."""
+        owed = self._storage.owed if self._storage else []
+        if not (owed or continuing.REASON_MARK in body) or self._is_signed:
+            return body
+        mended = continuing.mended_input(self._members.get("input"), owed)
+        return body if mended is None else models.with_members(body, self._members, {"input": mended})
+
+    @property
+    def _is_signed(self) -> bool:
+        """Whether a change to the body would break a signature of the caller's own."""
+        authorization = self.context.head.headers.get(b"authorization", b"")
+        return self.context.route.aws_region is None and authorization.startswith(b"AWS4-")
 
     def _draft(self) -> Event:
         context, endpoint = self.context, self._endpoint
@@ -196,6 +226,10 @@ class ModelHandler(ProtocolHandler):
 
     def on_head(self, status: int, headers: dict[bytes, bytes], fields: Fields) -> Fields:
         self.status, self._reply.header_usage = status, self._api.usage_in_headers(headers)
+        if self._local is not None:
+            self._local.reply.framing = self._framing
+            # No client takes a call from an error.
+            self._local = self._local if status < 300 else None
         return fields
 
     def on_content(self) -> None:
@@ -213,11 +247,16 @@ class ModelHandler(ProtocolHandler):
             if not self.keeps_more:
                 stream.keep_no_more()
             self.on_content()
+        if self._local is not None:
+            raw = b"".join(map(self._local.add_event, (event,) if raw is event.raw else sse.split(raw)))
+            self.kept_bytes = (stream.size if stream else 0) + self._local.size
         return raw
 
     def on_body(self, body: bytes, *, is_whole: bool) -> bytes | None:
         for value in self._reply.add_body(body, is_whole=is_whole, may_be_stream=self._endpoint is not None):
             self._note(value)
+        if self._local is not None:
+            self._local.reply.add_body(body)
         return None
 
     def _note(self, value: Json) -> None:
@@ -306,10 +345,6 @@ class ModelHandler(ProtocolHandler):
 
 def _origin(tool: str) -> str:
     return "tool:mcp" if tool == ANY_TOOL else f"tool:{label(tool)}"
-
-
-def _is_signed(context: RequestContext) -> bool:
-    return context.head.headers.get(b"authorization", b"").startswith(b"AWS4-")
 
 
 def _without_usage(event: SseEvent, chunk: Json) -> bytes:

@@ -5,16 +5,21 @@ from hashlib import sha256
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from wake.schema import events
 from wake.schema.events import Event
 from wake_collector.content.models.api import Stored, StoredId
+from wake_collector.content.models.reassembly import Json
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.effects import Effect, Remember, TaskRunning, TaskStopped
+from wake_gateway.protocols.tool_calls.continuing import output_for
+from wake_gateway.protocols.tool_calls.gate import ToolCall
 
 MAX_GIVEN_IDS = 1024
 MAX_ID_LENGTH = 4096
+MAX_KEPT_REFUSALS = 64
 # The kinds that bring their content, and so its origins, into a later call.
 _CONTINUED = ("response", "conversation", "message")
 
@@ -29,6 +34,12 @@ class _Note(msgspec.Struct, frozen=True, omit_defaults=True):
     """The event that began it in the background."""
     input_estimate: int | None = None
     """Until its tokens have been counted."""
+    verdicts: dict[str, str] = {}
+    """By each call's id, the text that took its place, or "" if it passed. A stored call is judged only once."""
+    owed: tuple[Json, ...] = ()
+    """The outputs of refused calls, which the provider wants in the next request."""
+    conversation: str = ""
+    """The key of the conversation that a background response will be added to."""
 
 
 _NO_NOTE = _Note()
@@ -45,7 +56,7 @@ class ModelStorage:
         self.is_running = self.has_just_ended = False
         """Of a background response. Only the first look after its end has its tokens counted."""
         self._context = context
-        self._is_lookup = is_lookup
+        self.is_lookup = is_lookup
         self._known = set(self.owned_ids)
         self._reply_id: StoredId | None = None
         self._notes: dict[str, _Note] = {}
@@ -59,11 +70,41 @@ class ModelStorage:
         """The origins of what the request names."""
         self._notes = {key: msgspec.json.decode(text, type=_Note) for key, text in found.items()}
         origins = [origin for note in self._notes.values() for origin in note.origins]
-        if self._is_lookup and (key := self._keys.get("response")):
+        if self.is_lookup and (key := self._keys.get("response")):
             self._background = self._notes.get(key, self._background)
             if sees_whole_reply:
                 return origins
         return origins + [origin for note in self._notes.values() for origin in note.possible]
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """After `recall`: those on the local calls in what the request names."""
+        return {name: text for note in self._notes.values() for name, text in note.verdicts.items()}
+
+    @property
+    def owed(self) -> list[Json]:
+        return [] if self.is_lookup else [output for note in self._notes.values() for output in note.owed]
+
+    def note_verdicts(self, calls: Sequence[ToolCall], origins: Collection[str], out: list[Effect]) -> None:
+        """Takes the calls of a response that have just been judged."""
+        if self._reply_id is None or self._reply_id[0] != "response":
+            return
+        key = _key(self._context, self._reply_id)
+        note, calls = self._notes.get(key, _NO_NOTE), [call for call in calls if call.id]
+        owed = tuple(output_for(call) for call in calls if call.refusal)
+        # A later response's input lists the earlier calls again, so refusals are handed down.
+        earlier = [(name, text) for name, text in self.verdicts.items() if text][-MAX_KEPT_REFUSALS:]
+        verdicts = dict(earlier) | note.verdicts | {call.id: call.refusal or "" for call in calls}
+        conversation = self._keys.get("conversation") or note.conversation
+        notes = {}
+        if verdicts or (conversation and self.is_running):
+            notes[key] = replace(note, verdicts=verdicts, owed=note.owed + owed, conversation=conversation)
+        if conversation and (owed or self.owed):
+            known = self._notes.get(conversation) or _Note(tuple(origins))
+            refused = {name: text for name, text in verdicts.items() if text}
+            notes[conversation] = replace(known, verdicts=refused, owed=owed)
+        if changed := self._changed(notes):
+            out.append(Remember(self._context, (), changed))
 
     def begin(self, event: Event, possible: Sequence[str], input_estimate: int, *, is_background: bool) -> None:
         if is_background:
@@ -92,7 +133,7 @@ class ModelStorage:
         self.is_running, self.has_just_ended, key = is_running, not is_running, _key(self._context, reply_id)
         if not is_running:
             out.append(TaskStopped(key))
-        elif is_first and not self._is_lookup:
+        elif is_first and not self.is_lookup:
             path, mark, query = self._context.target.partition("?")
             target = f"{path}/{quote(reply_id[1], safe='')}/cancel{mark}{query}"
             cancellation = self._context.outgoing(b"{}", target=target)
@@ -104,9 +145,15 @@ class ModelStorage:
             background = _Note(began=background.began)
         notes = {}
         if self._reply_id is not None:
-            notes[_key(self._context, self._reply_id)] = msgspec.structs.replace(background, origins=origins)
+            notes[_key(self._context, self._reply_id)] = replace(background, origins=origins)
         if key := self._keys.get("conversation"):
             notes[key] = _Note(origins, background.possible)
+        for key, note in notes.items():
+            known = self._notes.get(key, _NO_NOTE)
+            notes[key] = replace(note, verdicts=known.verdicts, owed=known.owed, conversation=known.conversation)
+        return self._changed(notes)
+
+    def _changed(self, notes: Mapping[str, _Note]) -> tuple[tuple[str, bytes], ...]:
         changed = {key: note for key, note in notes.items() if note != self._notes.get(key)}
         self._notes |= changed
         return tuple((key, msgspec.json.encode(note)) for key, note in changed.items())
