@@ -60,7 +60,7 @@ class Server(asyncio.Protocol):
         start, self.start = self.start, b""
         if self.what == b"model":
             self.send(completion(self.size))
-        elif self.what in (b"events", b"endless"):
+        elif self.what in (b"events", b"calling", b"endless"):
             self.transport.write(STREAM)
             self.stream(self.size)
         elif not (found := find_id(start)):
@@ -83,18 +83,31 @@ class Server(asyncio.Protocol):
         self.transport.write(HEAD % len(body) + body)
 
     def stream(self, left):
-        """/events sends that many events, each alone. /endless sends one every so many milliseconds."""
+        """/events sends that many events, each alone. /endless sends one every so many milliseconds.
+
+        /calling is as /events, but the second half is one call to a tool.
+        """
         if self.transport.is_closing():
             return
         if not left:
             self.transport.write(chunk(b"[DONE]") + b"0\r\n\r\n")
             return
-        self.transport.write(next(EVENTS))
+        is_call = self.what == b"calling" and left <= self.size // 2
+        self.transport.write(call_event(left, self.size // 2) if is_call else next(EVENTS))
         gap, left = (left / 1000, left) if self.what == b"endless" else (EVENT_GAP_SECONDS, left - 1)
         asyncio.get_running_loop().call_later(gap, self.stream, left)
 
 
 EVENTS = itertools.cycle([chunk(texts.chat_chunk(word)) for word in texts.WORDS])
+
+
+@cache
+def call_event(left, count):
+    call = {"index": 0, "function": {"arguments": '"}' if left == 1 else " word"}}
+    if left == count:
+        call |= {"id": "call_1", "type": "function", "function": {"name": "Bash", "arguments": '{"command":"echo'}}
+    choice = {"index": 0, "delta": {"tool_calls": [call]}, "finish_reason": "tool_calls" if left == 1 else None}
+    return chunk(texts.encoded({"id": "c", "object": "chat.completion.chunk", "model": "m-1", "choices": [choice]}))
 
 
 async def main(port, certificate=None):

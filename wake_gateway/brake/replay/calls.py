@@ -73,6 +73,9 @@ class CallReader:
             return []
         caller, route = caller_of(event), attributes.get(events.ROUTE, "")
         path, tool = self._prefixes.get(route, ""), attributes.get(events.TOOL_NAME)
+        if events.CALL_LOCAL in attributes:
+            call = Call(caller, route, path, tool, is_local=True, arguments=UNREAD, model=attributes.get(events.MODEL))
+            return [] if event.refused_by in _NEVER_JUDGED else [call]
         if kind == events.TOOL_CALL:
             calls = [Call(caller, route, path, tool, arguments=UNREAD)]
         elif kind == events.MODEL_CALL:
@@ -117,13 +120,19 @@ class CallReader:
     def path(self, event: IndexedEvent, call: Call) -> str | None:
         """The whole path, where the log has it. Raises NotKept."""
         if event.kind == events.DENIED:
-            return call.path
+            return self._payload(event).path if call.is_local else call.path
         payload = self._payload(event)
         url = payload.url
         if event.kind == events.TOOL_CALL and events.MCP_METHOD not in event.attributes:
             with suppress(ValueError, RecursionError):
                 url = _decode_input(payload.input).url
-        return unquote(urlsplit(url).path) if url else None if event.kind == events.MODEL_CALL else call.path
+        return (
+            unquote(urlsplit(url).path)
+            if url
+            else None
+            if event.kind == events.MODEL_CALL or call.is_local
+            else call.path
+        )
 
     def _refused(self, event: IndexedEvent, call: Call) -> list[Call]:
         if events.DENIED_COUNT in event.attributes:

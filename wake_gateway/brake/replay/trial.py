@@ -1,6 +1,6 @@
 """Puts the calls in the log to the gateway's own `evaluate`, under rules that need not be in force."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from wake.schema import events
 from wake_collector.provenance.index import Index
 from wake_collector.provenance.ingest.indexed_events import Filter, IndexedEvent
+from wake_gateway.brake.local.spellings import in_each_spelling
 from wake_gateway.brake.policy.evaluate import evaluate
 from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.policy.rules import RuleSet
 from wake_gateway.brake.policy.snapshot import PolicySnapshot
 from wake_gateway.brake.policy.verdict import ALLOWED, Call, Verdict
 from wake_gateway.brake.replay.calls import KINDS, CallReader, NotKept
+from wake_gateway.brake.replay.local_calls import UnjudgedCalls
 from wake_gateway.brake.replay.origins import origins_by_event
 from wake_gateway.brake.tools.lists import ToolLists
 from wake_gateway.config.file import Config, Settings
@@ -72,20 +74,32 @@ def try_rules(index: Index, config: Config, since_ns: int | None) -> Trial:
         logged = index.scan(Filter(before=size))
         origins = origins_by_event(logged, read_payload, config.flow.window.seconds, config.agents)
     reader, trial = CallReader(config.routes, read_payload), Trial()
-    judge = _Judge(rules, ToolLists(config), reader)
-    for event in index.scan(Filter(since_ns=since_ns, before=size)):
+    judge = _Judge(rules, lists := ToolLists(config), reader)
+    listings = index.scan(Filter(kinds=(events.TOOL_LISTING,))) if judge.local_patterns else ()
+    unjudged = UnjudgedCalls(listings, judge.local_patterns, lists, read_payload)
+
+    def try_each(event: IndexedEvent, requests: Callable[[IndexedEvent], list[list[Call]]]) -> None:
         try:
-            if event.kind not in KINDS or not (calls := reader.calls(event)):
-                continue
-            verdict = judge.verdict(event, calls, origins.get(event.index, ()))
+            verdicts = [
+                (calls[0], judge.verdict(event, calls, origins.get(event.index, ())))
+                for calls in requests(event)
+                if calls
+            ]
         except NotKept:
             count = event.attributes.get(events.DENIED_COUNT, 1)
             trial.calls, trial.unjudged = trial.calls + count, trial.unjudged + count
-            continue
-        trial.calls += 1
-        if verdict is not ALLOWED:
-            trial.events.append(fired := _fired(event, calls[0], verdict))
-            setattr(trial, fired.verdict, getattr(trial, fired.verdict) + 1)
+            return
+        trial.calls += len(verdicts)
+        for call, verdict in verdicts:
+            if verdict is not ALLOWED:
+                trial.events.append(fired := _fired(event, call, verdict))
+                setattr(trial, fired.verdict, getattr(trial, fired.verdict) + 1)
+
+    for event in index.scan(Filter(since_ns=since_ns, before=size)):
+        if event.kind in KINDS:
+            try_each(event, lambda each: [reader.calls(each)])
+        if judge.local_patterns and event.kind == events.MODEL_CALL:
+            try_each(event, lambda each: [[call] for call in unjudged.calls(each)])
     return trial
 
 
@@ -95,6 +109,7 @@ class _Judge:
     def __init__(self, rules: RuleSet, lists: ToolLists, reader: CallReader) -> None:
         self._lists = lists
         self._snapshot, self._reader = PolicySnapshot((), rules), reader
+        self.local_patterns = self._snapshot.local_patterns
         self._prefixes = [prefix for rule in rules.written for prefix in rule.path_prefixes or ()]
         self._reading = {rule for rule in rules.call_rules if "args" in rule.reads}
         self._flow_reading = sum(1 << place for place, rule in enumerate(rules.flow_rules) if "args" in rule.reads)
@@ -107,6 +122,8 @@ class _Judge:
             if (path := self._reader.path(event, call)) is None:
                 raise NotKept
             calls = [replace(each, path=path) for each in calls]
+        if call.is_local:
+            calls = in_each_spelling(calls[0], self.local_patterns)
         for place, each in enumerate(calls):
             match = self._snapshot.match(each)
             if match.rules & self._flow_reading or not self._reading.isdisjoint(match.call_rules):

@@ -62,7 +62,7 @@ def _not_covered(call: IndexedEvent, answers: Sequence[BrakeChange]) -> str | No
 def _is_same_call(call: IndexedEvent, approved: Mapping[str, Any]) -> bool:
     """Leaves out what either side doesn't say, or has redacted or shortened."""
     seen = {"caller": call.actor, "route": call.text(events.ROUTE)}
-    if call.text(events.MCP_METHOD) == "tools/call":
+    if call.text(events.MCP_METHOD) == "tools/call" or events.CALL_LOCAL in call.attributes:
         seen["tool"] = call.text(events.TOOL_NAME)
     said = ((value, approved.get(key)) for key, value in seen.items())
     return all(

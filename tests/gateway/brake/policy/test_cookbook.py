@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support import local_tools
 from tests.support.brakes import OPERATOR, eventually
 from tests.support.rig import ROUTES, Rig, rpc
 from tests.support.stack import ROOT
@@ -42,6 +43,13 @@ def payments(rig):
     assert call(rig, "pay").sent
     call(rig, "fetch_page").result({"content": []})
     assert call(rig, "pay").cause.startswith("approval:")
+
+
+def coding(rig):
+    assert local_tools.run(rig, "messages", local_tools.PUSH, local_tools.LIST).calls == [local_tools.LIST]
+    assert local_tools.verdicts(rig)[0][1].startswith("approval:")
+    call(rig, "fetch_page").result({"content": []})
+    assert "no-shell-after-web" in local_tools.run(rig, "messages", local_tools.LIST).text
 
 
 def models(rig):
@@ -86,6 +94,7 @@ TRIALS = {
     "Mail goes only to our domain": mail,
     "A refund over 500 needs a person": refunds,
     "A payment after reading the web needs a person": payments,
+    "A coding agent asks before it pushes, and has no shell after reading the web": coding,
     "Agents use only these models": models,
     "An agent may spend 20 USD a day": spend,
     "An agent sees only these three tools": three_tools,
