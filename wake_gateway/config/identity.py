@@ -1,26 +1,35 @@
 """The [identity] and [agents] tables."""
 
 import re
+from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from wake_gateway.config.patterns import check_patterns
+from wake_gateway.config.toml import ConfigError
 from wake_gateway.config.values import Duration, Name, Section, is_loopback
 
 SPIFFE_ID = re.compile(r"spiffe://([a-z0-9._-]+)(?:/(?!\.\.?(?:/|$))[A-Za-z0-9._-]+)+")
 MIN_SVID_SECONDS = 2
+NEEDS_BOTO3 = "aws_roles needs boto3: install wake-gateway[aws]"
+
+_ROLE = re.compile(r"arn:aws[a-z-]*:iam::\d{12}:role/(?:[!-~]{1,510}/)?[\w+=,.@-]{1,64}", re.ASCII)
 
 
 class AgentSettings(Section, frozen=True):
-    """One [agents.NAME] table: the identities that stand for that agent, and the tools that it may use."""
+    """One [agents.NAME] table: the identities that stand for that agent, its tools and its AWS roles."""
 
     identities: tuple[Name, ...] = ()
     tools: tuple[str, ...] | None = None
+    aws_roles: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_patterns("tools", self.tools)
         for identity in self.identities:
             check_name("identities", identity)
+        for role in self.aws_roles:
+            check_role(role)
 
 
 class IssuerSettings(Section, frozen=True):
@@ -98,6 +107,29 @@ class IdentitySettings(Section, frozen=True):
 def check_spiffe_id(key: str, text: str) -> None:
     if not SPIFFE_ID.fullmatch(text):
         raise ValueError(f'{key}: {text!r} is not a SPIFFE ID, such as "spiffe://example.org/agent/support"')
+
+
+def check_role(arn: str) -> None:
+    if not _ROLE.fullmatch(arn) or "*" in arn:
+        raise ValueError(f'aws_roles: {arn!a} is not one role\'s ARN, such as "arn:aws:iam::123456789012:role/support"')
+    if ":role/aws-service-role/" in arn or ":role/aws-reserved/" in arn:
+        raise ValueError(f"aws_roles: AWS manages {arn}, and lets nobody add a policy to it")
+
+
+def check_roles_agree(agents: Mapping[str, AgentSettings]) -> None:
+    """IAM goes by a role's name alone, in any case, so two spellings would undo each other's denials."""
+    spelt: dict[tuple[str, str], str] = {}
+    for name, agent in agents.items():
+        for arn in agent.aws_roles:
+            if (other := spelt.setdefault((arn.split(":")[4], arn.rpartition("/")[2].lower()), arn)) != arn:
+                raise ValueError(f"agents.{name}: aws_roles: {arn} and {other} are one role. Write them alike")
+
+
+def require_boto3(agents: Mapping[str, AgentSettings], source: Path) -> None:
+    """Only the gateway needs it."""
+    for name, agent in agents.items():
+        if agent.aws_roles and not find_spec("boto3"):
+            raise ConfigError(f"{source}: agents.{name}: {NEEDS_BOTO3}")
 
 
 def check_name(key: str, name: str) -> None:

@@ -6,6 +6,7 @@ from wake_gateway.brake.policy.directives import Charter
 
 MAX_ROWS = 20_000
 """The most agents or origins in one answer."""
+NAMES_SHOWN = 5
 
 
 class ReplicaReport(msgspec.Struct, frozen=True):
@@ -44,6 +45,34 @@ class CutReport(msgspec.Struct, frozen=True):
     count: int
 
 
+class RoleReport(msgspec.Struct, frozen=True):
+    """Which sessions of one AWS role are to be denied, and whether IAM is known to have that."""
+
+    role: str
+    denied: str
+    """`all`, `named` or `none`."""
+    sub_agents: tuple[str, ...]
+    """Those whose sessions are named. Beside `all`, they did not fit in the role's policies."""
+    confirmed: bool
+    problem: str | None = None
+    other_policies: tuple[str, ...] = ()
+    """Halts' policies from another Wake, or from before a reset of the state."""
+
+    @property
+    def sentence(self) -> str:
+        more = len(self.sub_agents) - NAMES_SHOWN
+        names = ", ".join(self.sub_agents[:NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+        what = {"all": "every session denied", "named": f"the sessions of {names} denied", "none": "no session denied"}
+        text = what[self.denied]
+        if not self.confirmed:
+            return f"AWS role {self.role}: NOT known to have {text}, and Wake keeps trying: {self.problem}"
+        if self.denied == "all" and names:
+            text += f", since its policies have no room to name {names}"
+        if self.other_policies:
+            text += f", except by {', '.join(self.other_policies)}, from another Wake or an earlier state"
+        return f"AWS role {self.role}: {text}"
+
+
 class ChangeResult(msgspec.Struct, kw_only=True):
     """What came of a change. It stands even when it is not `confirmed`, and `unconfirmed` then says why not."""
 
@@ -54,6 +83,7 @@ class ChangeResult(msgspec.Struct, kw_only=True):
     cuts: list[CutReport] = []
     replicas: list[ReplicaReport] = []
     processes: list[ProcessReport] = []
+    roles: list[RoleReport] = []
     unconfirmed: list[str] = []
     notes: list[str] = []
 

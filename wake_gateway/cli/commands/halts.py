@@ -17,7 +17,11 @@ LINES_SHOWN = 20
 reason_option = click.option("--reason", default="", help="Why. It goes in the log.")
 force_option = click.option("--force", is_flag=True, help="Accept a name that is under no listed or seen agent.")
 wait_option = click.option(
-    "--wait", type=Duration, default="5s", metavar="TIME", help="How long to wait for SDK processes. Default: 5s."
+    "--wait",
+    type=Duration,
+    default="5s",
+    metavar="TIME",
+    help="How long to wait for SDK processes and AWS. Default: 5s.",
 )
 
 
@@ -43,6 +47,7 @@ def report(outcome: ChangeResult, as_json: bool, *headlines: str) -> None:
         confirmed = [each for each in outcome.processes if each.confirmed]
         processes = [f"SDK process {each.process} ({', '.join(each.agents)}): confirmed" for each in confirmed]
         lines += [f"  {line}" for line in _shortened(processes)]
+        lines += [f"  {each.sentence}" for each in outcome.roles if each.confirmed]
         for line in (*lines, *(f"Note: {note}" for note in outcome.notes)):
             say(plain(line))
     if not outcome.confirmed:

@@ -1,0 +1,1 @@
+"""Makes a halt reach AWS, by denying the sessions of agents' roles."""
