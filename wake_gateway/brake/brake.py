@@ -15,6 +15,7 @@ from wake.schema.names import outermost
 from wake_gateway.brake import metrics
 from wake_gateway.brake.approvals.request import ApprovalRequest
 from wake_gateway.brake.approvals.service import Approvals
+from wake_gateway.brake.aws.sessions import AwsSessions
 from wake_gateway.brake.inflight import Cuttable, StopCheck
 from wake_gateway.brake.notices.notifier import Notifier
 from wake_gateway.brake.policy.evaluate import evaluate
@@ -80,6 +81,7 @@ class Brake:
         self._owners = Owners(store, self._rows)
         self._budgets = Budgets(store)
         self.meter = Meter(store, config, self.notices, self._background.warn)
+        self.aws = AwsSessions(self.replica, config, self.record_change)
         self._record = record
         self._open = self.replica.exchanges.open
 
@@ -95,6 +97,7 @@ class Brake:
             if replica.error is None:
                 await replica.maintain_store()
         work.start(self._on_announcement)
+        self.aws.start()
         work.repeat(URGENT_SECONDS, agents.save_new, self.processes.save, after=work.save_soon)
         work.repeat(SAVE_SECONDS, self.journal.save_halts)
         work.repeat(SAVE_SECONDS, *self._saves(), replica.maintain_store)
@@ -108,6 +111,7 @@ class Brake:
 
     async def stop(self) -> None:
         """Cuts whatever is still in progress, since no halt could reach it afterwards."""
+        await self.aws.stop()
         await self._background.stop(
             self.journal.save_halts,
             self.journal.settle,
@@ -132,6 +136,7 @@ class Brake:
         self.tools.routes = config.routes
         self.notices.configure(config)
         self.tool_access.configure(config)
+        self.aws.configure(config)
         self.config, self.replica.policy = config, policy_of(config)
         self.replica.rebuild(rules)
 

@@ -14,7 +14,7 @@ from wake_gateway.config.brake import FlowSettings, Rule, StateSettings, check_r
 from wake_gateway.config.collector import CollectorSettings, LogSettings, RedactSettings, SpoolSettings
 from wake_gateway.config.console import ConsoleSettings
 from wake_gateway.config.gateway import GatewaySettings, RouteSettings
-from wake_gateway.config.identity import AgentSettings, IdentitySettings
+from wake_gateway.config.identity import AgentSettings, IdentitySettings, check_roles_agree, require_boto3
 from wake_gateway.config.policies.approvals import ApprovalSettings
 from wake_gateway.config.policies.breakers import BreakerSettings, check_breakers
 from wake_gateway.config.policies.notify import NotifySettings
@@ -74,6 +74,7 @@ class Settings(Section, frozen=True):
         check_rules(self.rules, self.flow, self.routes)
         check_limits(self.limits, self.routes, [name for name, route in self.routes.items() if route.kind == "model"])
         check_breakers(self.breakers, self.routes)
+        check_roles_agree(self.agents)
         for name in self.routes:
             if not ROUTE_NAME.fullmatch(name):
                 raise ValueError(f"routes: {name!r} goes in a URL, so it may hold only letters, digits, - _ and .")
@@ -131,6 +132,8 @@ def config_from(table: dict[str, Any], path: Path, *, serving: bool = False) -> 
     home = path.parent / Path(str(table.get("data_dir", ".wake"))).expanduser()
     table["routes"] = _expand_routes(routes, path, home, serving) if isinstance(routes, dict) else routes
     settings = convert(table, Settings, str(path), path.parent)
+    if serving:
+        require_boto3(settings.agents, path)
     return Config(path=path, **msgspec.structs.asdict(settings))
 
 

@@ -154,10 +154,13 @@ class GatewayApp:
             routes=list(self._gateway.router.routes.by_prefix),
             halts=None if self._brake.replica.error else len(self._brake.replica.snapshot.halts),
             open_exchanges=len(self._gateway.exchanges),
-            problems=problems + (["it is shutting down"] if self._gateway.is_draining else []),
+            problems=problems
+            + self._brake.aws.problems()
+            + (["it is shutting down"] if self._gateway.is_draining else []),
             spool=self._exporter.status(),
             state=self._brake.store.place,
             replicas=await standings(self._brake.replica),
+            aws_roles=self._brake.aws.status(),
             expired=self._brake.agents.expired(),
             sandboxes=await self._sandboxes.listed(),
             servers=self._servers.status(),
@@ -177,7 +180,8 @@ class GatewayApp:
         old, self._config = self._config, config
         redactor.configure(config.redact.patterns, config.redact.fields)
         self._brake.record_change("reload", operator, {"changed": changes, **describe_rules(config)})
-        notes = await locked_out(self._brake, old, config) + await unknown_in_rules(self._brake)
+        notes = await self._brake.aws.after_reload()
+        notes += await locked_out(self._brake, old, config) + await unknown_in_rules(self._brake)
         return {"changed": changes, "notes": notes + await unlisted_in_rules(self._brake)}
 
     async def _drain_spool(self, _operator: str, forget: bool = False) -> None:
@@ -195,7 +199,8 @@ class GatewayApp:
     def _tell_health(self, _now: float) -> None:
         if self._brake.notices.receivers:
             error = self._exporter.status().collector_error
-            self._brake.notices.note_health(self._problems() + [f"its events wait in the spool: {error}"] * bool(error))
+            problems = self._problems() + self._brake.aws.problems()
+            self._brake.notices.note_health(problems + [f"its events wait in the spool: {error}"] * bool(error))
 
     async def _keep_time(self) -> None:
         chores = (

@@ -7,7 +7,7 @@ import msgspec
 
 from wake_collector.errors import WakeError
 from wake_gateway.brake.control.client import Control
-from wake_gateway.brake.control.results import LastSeen, ReplicaStanding
+from wake_gateway.brake.control.results import LastSeen, ReplicaStanding, RoleReport
 from wake_gateway.capture.spool.health import SpoolHealth
 from wake_gateway.config.file import Config
 from wake_gateway.transport.stdio.status import ServerStatus
@@ -43,6 +43,7 @@ class GatewayHealth(msgspec.Struct, frozen=True, kw_only=True):
     replicas: list[ReplicaStanding] = []
     sandboxes: list[SandboxHealth] = []
     servers: list[ServerStatus] = []
+    aws_roles: list[RoleReport] = []
     expired: list[LastSeen] = []
     """Callers that are refused for an expired credential, which is no fault of the gateway's."""
 

@@ -66,15 +66,20 @@ class ControlService:
         wait: float = WAIT_SECONDS,
     ) -> ChangeResult:
         halt = Halt(**_common_fields("halt", operator, reason), fleet=fleet, agents=self._named(agents), tokens=tokens)
+        began = time.monotonic()
         try:
             self._brake.require_state()
             await name_checks.require_known(self._brake, () if force else halt.agents)
             outcome = await self._put_in_force("halt", halt, wait)
         except StateError as error:
-            return self._hold(halt, error)
-        with suppress(StateError):
-            outcome.notes += await name_checks.out_of_reach(self._brake, halt.agents, outcome)
-            outcome.notes += await name_checks.unseen_tokens(self._brake, halt.tokens, outcome)
+            outcome = self._hold(halt, error)
+        else:
+            with suppress(StateError):
+                outcome.notes += await name_checks.out_of_reach(self._brake, halt.agents, outcome)
+                outcome.notes += await name_checks.unseen_tokens(self._brake, halt.tokens, outcome)
+        # Last, so that neither the halt's event nor its notice waits for IAM.
+        await self._brake.aws.confirm(halt, began, min(wait, MAX_WAIT_SECONDS), outcome)
+        outcome.notes += self._brake.aws.unreached(halt, self._brake.agents.knows)
         return outcome
 
     async def quarantine(
@@ -91,6 +96,7 @@ class ControlService:
         return await self._put_in_force("quarantine", quarantine, wait)
 
     async def lift(self, operator: str, id: str, reason: str = "") -> ChangeResult:
+        began = time.monotonic()
         # A halt that is held in memory must not be stored just after it was lifted.
         async with self._journal.saving_halts if id in self._replica.unsaved else nullcontext():
             await self._replica.catch_up()
@@ -110,6 +116,7 @@ class ControlService:
         if isinstance(directive, Halt):
             overlapping = [each for each in self._replica.snapshot.halts if _overlap(each, directive)]
             outcome.notes += [f"{each.id} still halts {each.scope}" for each in overlapping]
+            await self._brake.aws.confirm(directive, began, WAIT_SECONDS, outcome)
         return outcome
 
     async def put_charter(

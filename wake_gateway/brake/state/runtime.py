@@ -52,6 +52,7 @@ class Namespace(StrEnum):
     LISTINGS = "listings"
     OWNERS = "owners"
     OPEN_CALLS = "open"
+    AWS_ROLES = "roles"
     APPROVALS = "approvals"
     APPROVAL_CONTENTS = "asked"
 

@@ -3,6 +3,7 @@
 import click
 
 from wake_gateway.brake.control.client import Control
+from wake_gateway.brake.control.results import RoleReport
 from wake_gateway.cli.options import config_option, json_option
 from wake_gateway.cli.output import plain, print_json, say
 from wake_gateway.config.file import load_config
@@ -44,12 +45,22 @@ def status(config_path: str | None, as_json: bool) -> None:
         for server in gateway.servers:
             remarks = f"; restarts: {server.restarts:,}; last error: {server.last_error}" * bool(server.last_error)
             say(f"{'server':<10} {server.route} for {plain(server.agent)}: {server.state}{remarks}")
+        _print_roles(gateway.aws_roles)
         for caller in gateway.expired[:EXPIRED_SHOWN]:
             say(f"{'refused':<10} {caller.agent}: its credential expired at {format_time(caller.expired or 0)}")
         if (more := len(gateway.expired) - EXPIRED_SHOWN) > 0:
             say(f"{'refused':<10} and {more:,} more, whom `wake agents` lists")
     if not is_healthy:
         raise SystemExit(1)
+
+
+def _print_roles(roles: list[RoleReport]) -> None:
+    """Those that are not confirmed are among the gateway's problems."""
+    if roles:
+        say(f"{'aws':<10} roles: {len(roles):,}; halted: {sum(role.denied != 'none' for role in roles):,}")
+    for role in roles:
+        if role.confirmed and (role.denied != "none" or role.other_policies):
+            say(f"  {role.sentence}")
 
 
 @click.command()

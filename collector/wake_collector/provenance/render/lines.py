@@ -41,6 +41,8 @@ _CHANGES = {
     "tools-changed": "noted a change to",
     "approve-tools": "approved",
     "trip": "tripped",
+    "aws-policy": "changed an AWS role's policy",
+    "aws-unconfirmed": "got no confirmation from AWS",
     "reset": "reset the brake",
     "upgrade": "migrated the brake's state",
     "reload": "reloaded the configuration",
