@@ -8,7 +8,7 @@ from wake_collector.content.fingerprints import QUOTE_LENGTH, digest
 from wake_collector.content.segments import HANDLE, REQUEST, RESULT, SAID, USER, Segment, same_tool
 from wake_collector.content.text import shorten
 from wake_collector.provenance.derive.fragments import fragment_leads
-from wake_collector.provenance.derive.steps import LOCAL, SKEW_NS, GatewayStep, StepStore, request_keys
+from wake_collector.provenance.derive.steps import LOCAL, LONG_RESULT, SKEW_NS, GatewayStep, StepStore, request_keys
 from wake_collector.provenance.derive.stores import WriteFinder
 from wake_collector.provenance.derive.text_match import REMOTE, SourceFinder, TextMatch
 from wake_collector.provenance.derive.tiebreak import MAX_LEADS, Choice, choose
@@ -68,14 +68,14 @@ class _Derivation:
                 self._link_writes(said)
 
     def _link_writes(self, call: Segment) -> None:
-        """A result that a call got before can't come from a later write, and has the same earlier ones."""
-        step = self._step
-        last = self._database.execute(_LAST_TO_GET, (step.received[0], step.position, step.acted_ns)).fetchone()
-        if last and (earlier := self._steps.get(last[0])).target == step.target and earlier.sent == step.sent:
-            self._database.execute(_SAME_WRITES, (step.position, earlier.position))
-        else:
-            finder = WriteFinder(self._steps, step, call, self._steps.received(step.position))
-            self._link_text(STORED, finder.matches())
+        """A long result that the same call got before has the same writes behind it, and is not searched again."""
+        step, result = self._step, self._steps.received(self._step.position)
+        if len(result) >= LONG_RESULT:
+            last = self._database.execute(_LAST_TO_GET, (step.received[0], step.position, step.acted_ns)).fetchone()
+            if last and (earlier := self._steps.get(last[0])).target == step.target and earlier.sent == step.sent:
+                self._database.execute(_SAME_WRITES, (step.position, earlier.position))
+                return
+        self._link_text(STORED, WriteFinder(self._steps, step, call, result).matches())
 
     def _link_request(self, call: Segment) -> GatewayStep | None:
         """Links a tool call to the model call that asked for it."""
@@ -115,8 +115,7 @@ class _Derivation:
     def _model_call(self) -> None:
         """Links what is new in the context. The call before it in the conversation stands for the rest."""
         step, previous = self._step, self._previous() or self._extended()
-        thread = self._steps.thread(previous) if previous else step.position
-        self._database.execute("UPDATE steps SET thread = ? WHERE position = ?", (thread, step.position))
+        self._steps.set_thread(step, self._steps.thread(previous) if previous else step.position)
         for segment, request in self._steps.new_in(step, previous):
             if segment.role == RESULT:
                 self._result(segment, previous, request)

@@ -129,15 +129,19 @@ class StepStore:
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
         self.segments = SegmentStore(database)
-        self.get = lru_cache(CACHED_STEPS)(self._load)
-        self.received = lru_cache(CACHED_TEXTS)(self.segments.received)
+        self._steps: dict[int, GatewayStep] = {}
+        self._threads: dict[int, int] = {}
+        self.received = lru_cache(CACHED_TEXTS)(lambda at: self.segments.text_of(self.get(at).received))
         self.requests = lru_cache(CACHED_TEXTS)(self._requests)
         self._steps_at = lru_cache(CACHED_TEXTS)(self._load_latest_first)
         self._has_listings = bool(database.execute("SELECT 1 FROM listings").fetchone())
-        self._sent = lru_cache(CACHED_TEXTS)(self.segments.sent)
+        self._sent = lru_cache(CACHED_TEXTS)(lambda at: self.segments.end_of(self.get(at).sent))
+
+    def get(self, position: int) -> GatewayStep:
+        return self._steps.get(position) or self._load(position)
 
     def add(self, event: IndexedEvent, texts: EventText, sent: list[int], received: list[int]) -> GatewayStep:
-        step = _step(event, texts, sent, received, self._message_of(event))
+        step = self._remember(_step(event, texts, sent, received, self._message_of(event)))
         self.database.execute(
             "INSERT INTO steps VALUES (?, ?, ?, NULL, ?)",
             (step.position, scope_of(step.actor), step.acted_ns, msgspec.msgpack.encode(step)),
@@ -153,7 +157,7 @@ class StepStore:
         if self.database.execute("SELECT 1 FROM steps WHERE position = ?", (position,)).fetchone():
             step = self._load(position)
             target = step.target if step.kind == events.AGENT_MESSAGE else target
-            step = msgspec.structs.replace(step, target=target, sent=sent, received=[], turn=[])
+            step = self._remember(msgspec.structs.replace(step, target=target, sent=sent, received=[], turn=[]))
             self.database.execute(
                 "UPDATE steps SET step = ? WHERE position = ?", (msgspec.msgpack.encode(step), position)
             )
@@ -164,10 +168,11 @@ class StepStore:
         marks = [key ^ scope for key in self._lookup_keys(step, texts)]
         if may_store and texts.sent:
             marks += [key ^ WRITTEN for key in self.segments.fingerprints(texts.sent[0].text).winnow()]
-        self.database.execute(
-            "INSERT OR IGNORE INTO marks SELECT value, ?, ? FROM json_each(?)",
-            (step.start_ns, step.position, as_list(marks)),
-        )
+        if marks:
+            self.database.execute(
+                "INSERT OR IGNORE INTO marks SELECT value, ?, ? FROM json_each(?)",
+                (step.start_ns, step.position, as_list(marks)),
+            )
 
     def writers(self, read: GatewayStep, keys: Collection[int]) -> dict[int, str]:
         """For each key, the positions of the latest calls by any agent that sent it to a tool, comma separated."""
@@ -176,6 +181,8 @@ class StepStore:
 
     def holders(self, step: GatewayStep, keys: Collection[int]) -> dict[int, str]:
         """For each key, the positions of the latest events that gave it to the step's actor, comma separated."""
+        if not keys:
+            return {}
         found, listed = self._marked(step, keys), self._listed(keys)
         listings = self._marked(step, {each for among in listed.values() for each in among}) if listed else {}
         for key, among in listed.items():
@@ -253,8 +260,13 @@ class StepStore:
 
     def thread(self, step: GatewayStep) -> int:
         """The position of the first call in a model call's conversation. Any other step stands alone."""
-        first = "SELECT coalesce(thread, position) FROM steps WHERE position = ?"
-        return int(self.database.execute(first, (step.position,)).fetchone()[0])
+        if step.position not in self._steps:
+            self.get(step.position)
+        return self._threads.get(step.position, step.position)
+
+    def set_thread(self, step: GatewayStep, thread: int) -> None:
+        self.database.execute("UPDATE steps SET thread = ? WHERE position = ?", (thread, step.position))
+        self._threads[step.position] = thread
 
     def _marked(self, step: GatewayStep, keys: Iterable[int]) -> dict[int, str]:
         return self._marked_in(scope_of(step.actor), keys, step.horizon_ns, -1)
@@ -284,8 +296,19 @@ class StepStore:
             self._has_listings = True
 
     def _load(self, position: int) -> GatewayStep:
-        stored = self.database.execute("SELECT step FROM steps WHERE position = ?", (position,)).fetchone()[0]
-        return _decode_step(stored)
+        row = self.database.execute("SELECT step, thread FROM steps WHERE position = ?", (position,))
+        stored, thread = row.fetchone()
+        step = self._remember(_decode_step(stored))
+        if thread is not None:
+            self._threads[position] = thread
+        return step
+
+    def _remember(self, step: GatewayStep) -> GatewayStep:
+        if len(self._steps) >= CACHED_STEPS:
+            self._steps.clear()
+            self._threads.clear()
+        self._steps[step.position] = step
+        return step
 
     def _requests(self, position: int) -> list[Segment]:
         received = self.segments.passages(self.get(position).received)

@@ -52,8 +52,9 @@ class SourceFinder:
         if writer:
             matches += self._read_by(writer)
             left -= self._matcher.shared(writer.position)
-        matches += self._open_matches(left)
-        self._note_unsourced(left)
+        if left:
+            matches += self._open_matches(left)
+            self._note_unsourced(left)
         return matches
 
     def _may_feed(self, source: GatewayStep, after_ns: int) -> bool:

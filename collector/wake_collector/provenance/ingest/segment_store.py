@@ -6,7 +6,7 @@ items itself. Both take their ids from one series, so a run's id is above that o
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from itertools import islice
@@ -43,9 +43,24 @@ class SegmentStore:
             lru_cache(count)(Fingerprints) for count in (CACHED_SEGMENTS, CACHED_LONG_TEXTS, CACHED_HUGE_TEXTS)
         ]
         self._members = lru_cache(CACHED_RUNS)(self._load_members)
-        self.sent, self.received = partial(self._joined, "sent"), partial(self._joined, "received")
+        self._ids: dict[Segment, int] = {}
+        self._segments: dict[int, Segment] = {}
 
     def add(self, segment: Segment) -> int:
+        """Each turn of a short conversation repeats the earlier ones, which are then known without a query."""
+        if number := self._ids.get(segment):
+            return number
+        return self._remember(self._stored(segment), segment)
+
+    def _remember(self, number: int, segment: Segment) -> int:
+        if len(segment.text) <= LONG_TEXT:
+            if len(self._segments) >= 4 * CACHED_SEGMENTS:
+                self._ids.clear()
+                self._segments.clear()
+            self._ids[segment], self._segments[number] = number, segment
+        return number
+
+    def _stored(self, segment: Segment) -> int:
         values = (segment.role, segment.text, segment.call, segment.name, segment.arguments)
         key = key_of("{0}\0{2!r}{3!r}{4}\0{1}".format(*values).encode())
         if known := self._find(key):
@@ -84,8 +99,10 @@ class SegmentStore:
         return -number
 
     def get(self, number: int) -> Segment:
-        row = self.database.execute("SELECT role, text, call, name, arguments FROM passages WHERE id = ?", (number,))
-        return Segment(*row.fetchone())
+        if (segment := self._segments.get(number)) is None:
+            row = "SELECT role, text, call, name, arguments FROM passages WHERE id = ?"
+            self._remember(number, segment := Segment(*self.database.execute(row, (number,)).fetchone()))
+        return segment
 
     def passages(self, items: Sequence[int], *, backwards: bool = False) -> Iterator[int]:
         for item in reversed(items) if backwards else items:
@@ -117,7 +134,23 @@ class SegmentStore:
 
     def whole(self, position: int) -> str:
         """All that an event sent. For a model call `sent` gives only the end."""
-        return self._text_of(self.passages(self._items("sent", position)))
+        return self.text_of(self._items("sent", position))
+
+    def sent(self, position: int) -> str:
+        return self.end_of(self._items("sent", position))
+
+    def received(self, position: int) -> str:
+        return self.text_of(self._items("received", position))
+
+    def text_of(self, items: Sequence[int]) -> str:
+        if len(items) == 1 and items[0] > 0:
+            return self.get(items[0]).text
+        return "\n".join([self.get(each).text for each in self.passages(items)])
+
+    def end_of(self, items: Sequence[int]) -> str:
+        if len(items) == 1 and items[0] > 0:
+            return self.get(items[0]).text
+        return self.text_of(list(islice(self.passages(items, backwards=True), LATEST_SEGMENTS))[::-1])
 
     def fingerprints(self, text: str) -> Fingerprints:
         return self._texts[(len(text) > LONG_TEXT) + (len(text) > HUGE_TEXT)](text)
@@ -138,15 +171,6 @@ class SegmentStore:
     def _items(self, side: str, position: int) -> list[int]:
         row = self.database.execute(f"SELECT {side} FROM events WHERE position = ?", (position,))
         return _decode_items(row.fetchone()[0])
-
-    def _joined(self, side: str, position: int) -> str:
-        items = self._items(side, position)
-        if side == "received":
-            return self._text_of(self.passages(items))
-        return self._text_of(reversed(list(islice(self.passages(items, backwards=True), LATEST_SEGMENTS))))
-
-    def _text_of(self, passages: Iterable[int]) -> str:
-        return "\n".join(self.get(each).text for each in passages)
 
 
 def key_of(content: bytes) -> bytes:
