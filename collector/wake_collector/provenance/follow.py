@@ -3,7 +3,6 @@
 import re
 import sqlite3
 from collections.abc import Callable, Iterable
-from itertools import batched
 from pathlib import Path
 
 import msgspec
@@ -32,6 +31,13 @@ _TEXT_IS_GONE = """EXISTS (
 type Progress = Callable[[str, int, int], None]
 
 
+class Backlog(msgspec.Struct, frozen=True):
+    """What is left to do after `Index.advance`."""
+
+    is_behind: bool
+    holds_erased: bool
+
+
 def indexed(database: sqlite3.Connection) -> tuple[int, Checkpoint | None]:
     """How many entries the index holds, and the checkpoint that they were proven against."""
     size, origin, log_size, root = database.execute("SELECT size, origin, log_size, root FROM progress").fetchone()
@@ -50,26 +56,36 @@ def check_continues(reader: LogReader, old: Checkpoint | None, new: Checkpoint, 
 
 
 def follow(
-    database: sqlite3.Connection, reader: LogReader, trust: Trust, checkpoint: Checkpoint, progress: Progress
+    steps: StepStore,
+    reader: LogReader,
+    trust: Trust,
+    checkpoint: Checkpoint,
+    progress: Progress,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> bool:
-    """Returns whether it missed a payload, which an erasure after `checkpoint` may explain."""
-    steps, first = StepStore(database), indexed(database)[0]
-    payloads, has_missed = PayloadReader(reader), False
-    for batch in batched(range(first, checkpoint.size), BATCH):
-        entries = reader.entries(checkpoint, batch[0], batch[-1] + 1)
+    """Returns whether it missed a payload, which an erasure after `checkpoint` may explain.
+
+    `should_stop` is asked after each entry. What was indexed until then is kept.
+    """
+    database, payloads, has_missed, has_stopped = steps.database, PayloadReader(reader), False, False
+    first = size = indexed(database)[0]
+    while size < checkpoint.size and not has_stopped:
         with transaction(database):
             added = []
-            for index, data in entries:
+            for index, data in reader.entries(checkpoint, size, size + BATCH):
                 progress(INDEXING, index - first, checkpoint.size - first)
                 described = describe(index, data, payloads, trust, steps.segments)
                 has_missed |= PAYLOAD_LOST in described.event.attributes
                 added.append(_add(steps, described))
-            _requeue_stale(database, filter(None, added), batch[0])
+                if has_stopped := should_stop():
+                    break
+            _requeue_stale(database, filter(None, added), size)
+            size += len(added)
             database.execute(
                 "UPDATE progress SET size = ?, origin = ?, log_size = ?, root = ?",
-                (batch[-1] + 1, checkpoint.origin, checkpoint.size, checkpoint.root),
+                (size, checkpoint.origin, checkpoint.size, checkpoint.root),
             )
-    progress(INDEXING, checkpoint.size - first, checkpoint.size - first)
+    progress(INDEXING, size - first, checkpoint.size - first)
     return has_missed
 
 

@@ -21,7 +21,8 @@ from wake_collector.log.storage import open_storage
 from wake_collector.log.tiles import WIDTH
 from wake_collector.provenance.audit.checks import Audit, audit, audited_entries
 from wake_collector.provenance.derive.edges import derive, pending
-from wake_collector.provenance.follow import Progress, check_continues, follow, indexed
+from wake_collector.provenance.derive.steps import StepStore
+from wake_collector.provenance.follow import Backlog, Progress, check_continues, follow, indexed
 from wake_collector.provenance.ingest import indexed_events
 from wake_collector.provenance.ingest.damage import Damage, find_damage
 from wake_collector.provenance.ingest.database import BUSY_SECONDS, FILE, connect, transaction, writing
@@ -153,6 +154,22 @@ class Index:
             report = audit(database, self._payloads, since_ns, damage)
         return replace(report, restored=sorted(reader.all_restored())[:MAX_LISTED])
 
+    def advance(self, should_stop: Callable[[], bool]) -> Backlog:
+        """Indexes until `should_stop`, and leaves scrubbing, which can't be stopped, to `scrub`."""
+        reader = self._reader()
+        with connect(self._folder) as database:
+            checkpoint = self._head(database, reader)
+            if indexed(database)[0] < checkpoint.size or pending(database) or not is_packed(database):
+                with writing(self._folder):
+                    checkpoint, steps = self._head(database, reader), StepStore(database)
+                    # Edges go first, so that they never fall far behind.
+                    if not pending(database):
+                        follow(steps, reader, Trust.load(self._public), checkpoint, self._progress, should_stop)
+                    if not is_packed(database):
+                        pack(database)
+                    derive(steps, self._progress, should_stop)
+            return Backlog(indexed(database)[0] < checkpoint.size or pending(database), bool(remaining(database)))
+
     def scrub(self) -> None:
         """Catches up with the log, and leaves no byte of what was erased from it. With no index it does nothing.
 
@@ -218,14 +235,17 @@ class Index:
             with writing(self._folder, lambda: self._report_waiting(database, checkpoint.size)):
                 self._progress(_WAITING, 0, 0)
                 checkpoint = self._head(database, reader)
+                steps = StepStore(database)
                 while indexed(database)[0] < checkpoint.size:
-                    if follow(database, reader, Trust.load(self._public), checkpoint, self._progress):
+                    if follow(steps, reader, Trust.load(self._public), checkpoint, self._progress):
                         checkpoint = self._head(database, reader)
-                scrub(database, self._progress, patience)
+                if remaining(database):
+                    scrub(database, self._progress, patience)
+                    steps = StepStore(database)
                 if not is_packed(database):
                     pack(database)
                 if edges:
-                    derive(database, self._progress)
+                    derive(steps, self._progress)
                 # The view begins under the lock, before another command can take edges away to derive them again.
                 database.execute("BEGIN")
                 indexed(database)

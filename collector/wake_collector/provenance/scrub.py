@@ -61,7 +61,7 @@ def remaining(database: sqlite3.Connection) -> int:
 def scrub(database: sqlite3.Connection, progress: Callable[[str, int, int], None], patience: float) -> None:
     """Needs the index's lock. The last step remains if a reader keeps an older view for over `patience` seconds."""
     if remaining(database) == DELETE:
-        derive(database, progress)
+        derive(StepStore(database), progress)
         progress(SCRUBBING, 0, 2)
         with transaction(database):
             _delete(database)

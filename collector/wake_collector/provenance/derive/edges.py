@@ -20,6 +20,7 @@ SHORT_RESULT = 16
 # How long a model's request waits for a call with the same name and arguments. One with its id may come at any time.
 REQUEST_NS = 900 * 1_000_000_000
 
+_NEXT_PENDING = f"SELECT * FROM pending ORDER BY acted_ns, event LIMIT {BATCH}"
 _LAST_TO_GET = """SELECT event FROM (
     SELECT event FROM holders WHERE passage = ? AND event < ? ORDER BY event DESC LIMIT 1
 ) JOIN steps ON position = event WHERE acted_ns < ?"""
@@ -36,17 +37,23 @@ def pending(database: sqlite3.Connection) -> bool:
     return bool(database.execute("SELECT 1 FROM pending").fetchone())
 
 
-def derive(database: sqlite3.Connection, progress: Callable[[str, int, int], None]) -> None:
-    steps = StepStore(database)
+def derive(
+    steps: StepStore, progress: Callable[[str, int, int], None], should_stop: Callable[[], bool] = lambda: False
+) -> None:
+    """`should_stop` is asked after each step. The rest stay pending."""
+    database, has_stopped = steps.database, False
     total, done = database.execute("SELECT count(*) FROM pending").fetchone()[0], 0
-    while batch := database.execute("SELECT * FROM pending ORDER BY acted_ns, event LIMIT ?", (BATCH,)).fetchall():
+    while not has_stopped and (batch := database.execute(_NEXT_PENDING).fetchall()):
         with transaction(database):
-            for _, position in batch:
+            for acted_ns, position in batch:
                 progress("Deriving edges", done, total)
                 _Derivation(steps, steps.get(position)).run()
                 done += 1
-            database.execute("DELETE FROM pending WHERE (acted_ns, event) <= (?, ?)", batch[-1])
-    progress("Deriving edges", total, total)
+                last = (acted_ns, position)
+                if has_stopped := should_stop():
+                    break
+            database.execute("DELETE FROM pending WHERE (acted_ns, event) <= (?, ?)", last)
+    progress("Deriving edges", done if has_stopped else total, total)
 
 
 class _Derivation:

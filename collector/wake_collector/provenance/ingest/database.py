@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
 from wake_collector.errors import WakeError
@@ -14,6 +15,8 @@ FILE = "index.db"
 CACHE_KIB = 256 * 1024
 BUSY_SECONDS = 60
 LOCK_POLL_SECONDS = 0.05
+# Whoever waits for the lock holds a shared lock on this file, which tells the background indexer to give way.
+_WAITERS = "waiters"
 
 # The kinds of edge, as `edges.how` holds them.
 DECLARED = "declared"
@@ -128,16 +131,33 @@ def connect(folder: Path) -> Iterator[sqlite3.Connection]:
 def writing(folder: Path, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Waits for whoever is adding to the index, however long that takes. Readers never wait."""
     folder.mkdir(mode=0o700, exist_ok=True)
-    (folder / "lock").touch(mode=0o600)
-    with (folder / "lock").open("rb") as lock:
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
+    with _lock_file(folder / "lock") as lock:
+        with _lock_file(folder / _WAITERS) as waiters:
+            fcntl.flock(waiters, fcntl.LOCK_SH)
+            while not _try_lock(lock):
                 while_waiting()
                 time.sleep(LOCK_POLL_SECONDS)
         yield
+
+
+def has_waiters(folder: Path) -> bool:
+    """Whether anybody waits in `writing`."""
+    with suppress(FileNotFoundError), (folder / _WAITERS).open("rb", buffering=0) as waiters:
+        return not _try_lock(waiters)
+    return False
+
+
+def _lock_file(path: Path) -> FileIO:
+    path.touch(mode=0o600)
+    return FileIO(path)
+
+
+def _try_lock(file: FileIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextmanager
