@@ -11,7 +11,7 @@ from wake.schema import events
 from wake_collector.log.checkpoint import Checkpoint
 from wake_collector.log.reader import LogReader
 from wake_collector.provenance.derive.steps import KINDS, SKEW_NS, GatewayStep, StepStore, scope_of
-from wake_collector.provenance.ingest.database import IndexUnusable, transaction
+from wake_collector.provenance.ingest.database import LogReplaced, transaction
 from wake_collector.provenance.ingest.entries import PAYLOAD_LOST, Described, describe
 from wake_collector.provenance.ingest.indexed_events import LATEST_NS, IndexedEvent, as_list
 from wake_collector.provenance.scrub import note_erasure
@@ -48,7 +48,7 @@ def check_continues(reader: LogReader, old: Checkpoint | None, new: Checkpoint, 
     if old is None or (old.origin, old.size, old.root) == (new.origin, new.size, new.root) or reader.extends(old, new):
         return
     change = f"is now {new.origin}" if old.origin != new.origin else f"now has {new.size:,} that don't begin with them"
-    raise IndexUnusable(
+    raise LogReplaced(
         folder,
         f"the log was replaced or rewritten: the index followed {old.origin} through {old.size:,} entries, and the log "
         f"{change}. If nobody meant that, keep a copy of the index, which is evidence of what the log held",

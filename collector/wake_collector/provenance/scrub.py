@@ -37,6 +37,7 @@ _DELETE_UNHELD = (
     "DELETE FROM listings WHERE passage NOT IN (SELECT id FROM passages)",
     "DELETE FROM listed WHERE passage NOT IN (SELECT passage FROM listings)",
     "DELETE FROM blocks",
+    "DELETE FROM names",
     "UPDATE progress SET packed = 0",
     "DELETE FROM erasing",
 )

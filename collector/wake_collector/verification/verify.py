@@ -39,7 +39,7 @@ def verify_log(
     report = Report(origin=verifier.name, since=earlier[since].size if since else None)
     reader = LogReader(storage, verifier)
     try:
-        checkpoint = _checkpoint(reader, storage, had_one=bool(earlier))
+        checkpoint = required_checkpoint(reader, storage, had_one=bool(earlier))
         report.size, report.root, report.checkpoint = checkpoint.size, checkpoint.root, checkpoint.note.decode()
         tree = reader.tree(checkpoint)
     except LogDamaged as damage:
@@ -90,7 +90,8 @@ def _read_saved(path: Path, verifier: NoteVerifier) -> Checkpoint:
         raise LogError(str(error)) from None
 
 
-def _checkpoint(reader: LogReader, storage: Storage, *, had_one: bool) -> Checkpoint:
+def required_checkpoint(reader: LogReader, storage: Storage, *, had_one: bool) -> Checkpoint:
+    """Raises NoLog only for a log that has not begun."""
     try:
         return reader.checkpoint()
     except NoLog:

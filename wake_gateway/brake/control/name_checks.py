@@ -60,6 +60,7 @@ async def unseen_tokens(brake: Brake, tokens: Sequence[str], outcome: ChangeResu
         return []
     await brake.agents.save()
     seen = set(await brake.store.run_priority(brake.agents.stored, Namespace.TOKENS, tokens))
+    outcome.unseen += [token for token in tokens if token not in seen]
     return [
         f"No call with the token {token} is known. If its id is mistyped, this halt doesn't stop it."
         for token in tokens
@@ -79,6 +80,8 @@ async def out_of_reach(brake: Brake, names: Sequence[str], outcome: ChangeResult
     seen |= names_under_any(group.caller for group in outcome.cuts)
     notes = []
     for name in (each for each in children if each not in seen):
+        if name not in outcome.unseen:
+            outcome.unseen.append(name)
         parents = sorted(names_under(name)[1:], key=len, reverse=True)
         parent = next((each for each in parents if each in seen), parents[-1])
         hosts = [each for each in outcome.processes if each.confirmed and set(each.agents) & {name, *parents}]

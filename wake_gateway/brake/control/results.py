@@ -85,6 +85,8 @@ class ChangeResult(msgspec.Struct, kw_only=True):
     processes: list[ProcessReport] = []
     roles: list[RoleReport] = []
     unconfirmed: list[str] = []
+    unseen: list[str] = []
+    """The agents and tokens in a halt from which the gateway knows of no call."""
     notes: list[str] = []
 
 

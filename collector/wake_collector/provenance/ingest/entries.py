@@ -30,6 +30,8 @@ UNANSWERED = "index.unanswered"
 # On a refusal by a flow rule: the origins in the caller that the rule forbids.
 FORBIDDEN_ORIGINS = "index.forbidden_origins"
 MAX_FORBIDDEN = 16
+# On a halt or a quarantine that a replica or an SDK process did not confirm.
+UNCONFIRMED = "index.unconfirmed"
 UNREADABLE_PAYLOAD = (LogDamaged, parts.PartsError)
 
 _IN_COLUMNS = frozenset({events.EVENT_ID, events.KIND, events.CAPTURE, events.AGENT, events.PAYLOAD_SHA256})
@@ -119,6 +121,8 @@ def _notes(attributes: Mapping[str, Any], body: object) -> dict[str, object]:
     kind = attributes.get(events.KIND)
     if attributes.get(events.CAPTURE) != events.BY_PROXY or events.CALL_OK in attributes:
         return {}
+    if kind == events.BRAKE and attributes.get(events.BRAKE_ACTION) in ("halt", "quarantine"):
+        return {UNCONFIRMED: True} if fields(body).get("confirmed") is False else {}
     if kind == events.DENIED:
         forbidden = [each for each in strings(fields(body).get("origins")) if each != "*"][:MAX_FORBIDDEN]
         notes = {WAS_CUT: fields(body).get("cut") is True, FORBIDDEN_ORIGINS: forbidden}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from wake.schema import events
 from wake_collector.content.text import shorten
-from wake_collector.provenance.ingest.entries import UNANSWERED, WAS_CUT
+from wake_collector.provenance.ingest.entries import UNANSWERED, UNCONFIRMED, WAS_CUT
 from wake_collector.provenance.ingest.indexed_events import Erased, IndexedEvent
 
 NAME_LENGTH = 80
@@ -153,6 +153,8 @@ def _outcome(event: IndexedEvent) -> Iterator[Piece]:
         yield " (interrupted)", "alarm"
     elif UNANSWERED in event.attributes:
         yield " (no answer)", "alarm"
+    elif UNCONFIRMED in event.attributes:
+        yield " (not confirmed)", "alarm"
     if event.attributes.get(events.CALL_CONTINUES) is True:
         yield " (continued)", "faint"
     if rules := event.texts(events.WOULD_DENY):
