@@ -11,7 +11,7 @@ from tests.support.conversations import Conversation
 from tests.support.history import History, id_of
 from tests.support.split_history import SplitHistory
 from wake.schema import events
-from wake_collector.console.rows import detail_of
+from wake_collector.console.details import detail_of
 from wake_collector.content.fingerprints import Fingerprints
 from wake_collector.errors import WakeError
 from wake_collector.provenance import index as index_module
@@ -111,7 +111,7 @@ def test_every_command_says_erased(history, from_scratch):
         "",
         "dana",
     )
-    assert detail_of(history.index.record(id_of(lookup))).erased.endswith(NOTE)
+    assert detail_of(history.index.record(id_of(lookup)), None).erased.endswith(NOTE)
     assert {id_of(first), id_of(lookup)} < {each.id for each in history.index.why(id_of(mail)).events}
     assert history.json("audit")["findings"] == []
 
