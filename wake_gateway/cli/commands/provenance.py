@@ -1,8 +1,9 @@
-"""wake why, blast and audit."""
+"""wake why, blast, audit and indexer."""
 
 import shutil
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -112,6 +113,21 @@ def audit(since: int | None, whole: bool, as_json: bool, config_path: str | None
     else:
         print_lines(audit_lines(report, whole=whole))
     sys.exit(0 if report.ok else 1)
+
+
+@click.command()
+@config_option
+def indexer(config_path: str | None) -> None:
+    """Keep the index current at a low priority, until Ctrl-C. `wake up` does this too."""
+    from wake_collector.provenance.indexer import Indexer, lower_priority
+    from wake_gateway.config.file import load_config
+
+    lower_priority()
+    config = load_config(config_path)
+    following = Indexer(config.home, config.log.location(config.home), lambda line: click.echo(plain(line)))
+    click.echo("Indexer ready.")
+    with suppress(KeyboardInterrupt):
+        following.run()
 
 
 def configured_index(config_path: str | None) -> "Index":
