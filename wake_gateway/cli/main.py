@@ -38,6 +38,7 @@ _MODULES = {
     "why": "provenance",
     "blast": "provenance",
     "audit": "provenance",
+    "indexer": "provenance",
     "usage": "history.usage",
     "rules": "history.rules",
     "ui": "ui",

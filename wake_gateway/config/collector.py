@@ -96,10 +96,11 @@ class SpoolSettings(Section, frozen=True):
 
 
 class LogSettings(Section, frozen=True):
-    """The [log] table: the folder or bucket that holds the log, and how long it keeps payloads."""
+    """The [log] table: the folder or bucket that holds the log, how long it keeps payloads, and who indexes it."""
 
     url: Name | None = None
     retain: Duration | None = None
+    background_index: bool = True
 
     def location(self, home: Path) -> str:
         """A relative folder starts beside wake.toml, wherever the command was run."""

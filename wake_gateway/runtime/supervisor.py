@@ -1,4 +1,4 @@
-"""Runs the gateway and the collector as child processes, for `wake up` and the demo."""
+"""Runs the gateway, the collector and the indexer as child processes, for `wake up` and the demo."""
 
 import os
 import signal
@@ -15,10 +15,11 @@ from wake_gateway.config.file import Config
 START_SECONDS = 120
 STOP_SECONDS = 60
 RESTART_SECONDS = 5
+INDEXER_RESTART_SECONDS = 60
 
 
 class ChildProcess:
-    """A running `wake gateway` or `wake collector`. Its output goes to `show`, except for its ready line."""
+    """A running `wake gateway`, `collector` or `indexer`. Its output goes to `show`, except for its ready line."""
 
     def __init__(self, name: str, config: Config, show: Callable[[str], None]) -> None:
         self.name = name
@@ -70,7 +71,7 @@ class ChildProcess:
 
 
 class Supervisor:
-    """Starts both processes on entry. On exit it stops the gateway first, so that its last events reach the log."""
+    """Starts the gateway and the collector. On exit it stops the gateway first, so that its last events are logged."""
 
     def __init__(self, config: Config, show: Callable[[str], None]) -> None:
         self._config = config
@@ -93,15 +94,21 @@ class Supervisor:
             child.stop(self._config.gateway.drain.seconds + STOP_SECONDS)
 
     def watch(self) -> None:
-        """Runs until the gateway dies, and then raises. A collector that dies is started again."""
+        """Runs until the gateway dies, and then raises. A collector or an indexer that dies is started again."""
+        if self._config.log.background_index:
+            self._start("indexer")
         while True:
             time.sleep(0.2)
-            gateway, collector = self._children.values()
+            gateway, collector, *indexers = self._children.values()
             if (status := gateway.process.poll()) is not None:
                 raise WakeError(f"the gateway ended with status {status}, so no agent's call goes through")
             if collector.process.poll() is not None and time.monotonic() - collector.started > RESTART_SECONDS:
                 self._show("The collector ended. Starting it again; events wait in the spool.")
                 self._start("collector")
+            for indexer in indexers:
+                if indexer.process.poll() is not None and time.monotonic() - indexer.started > INDEXER_RESTART_SECONDS:
+                    self._show("The indexer ended. Starting it again; `wake why` works without it.")
+                    self._start("indexer")
 
     def _start(self, name: str) -> None:
         self._children[name] = ChildProcess(name, self._config, self._show)
