@@ -9,6 +9,7 @@ from io import FileIO
 from pathlib import Path
 
 from wake_collector.errors import WakeError
+from wake_collector.log.errors import LogDamaged
 
 FORMAT = 2
 FILE = "index.db"
@@ -70,6 +71,8 @@ CREATE TABLE secrets (
 -- of where each ends. `causes` has the folded ids of the rules, halts and approvals that an event names.
 CREATE TABLE blocks (first INTEGER PRIMARY KEY, last INTEGER, text BLOB, ids BLOB, ends BLOB);
 CREATE TABLE causes (event INTEGER PRIMARY KEY, names BLOB);
+-- Every agent and tool that an event names.
+CREATE TABLE names (kind TEXT, name TEXT, PRIMARY KEY (kind, name)) WITHOUT ROWID;
 
 CREATE TABLE origins (event INTEGER, name TEXT, derived INTEGER, quote TEXT, PRIMARY KEY (event, name)) WITHOUT ROWID;
 CREATE INDEX origins_by_name ON origins (name);
@@ -108,6 +111,10 @@ class IndexUnusable(WakeError):
 
     def __init__(self, folder: Path, why: str) -> None:
         super().__init__(f"{why}. Delete {folder} to build the index again from the log")
+
+
+class LogReplaced(IndexUnusable, LogDamaged):
+    """The log doesn't continue the one that the index followed."""
 
 
 @contextmanager
