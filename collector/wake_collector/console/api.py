@@ -2,32 +2,29 @@
 
 import asyncio
 import re
-import shlex
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
-from wake_collector.console.background_check import BackgroundCheck, CheckResult
+from wake_collector.console import name_filter
+from wake_collector.console.details import EventDetail, detail_of
 from wake_collector.console.fleet import Fleet, FleetView
 from wake_collector.console.graph_view import MAX_DETAIL, BlastView, WhyView, blast_view, why_view
-from wake_collector.console.rows import EventDetail, EventRow, detail_of, row_of
+from wake_collector.console.log_health import Check, LogHealth, LogState
+from wake_collector.console.rows import EventRow, row_of
 from wake_collector.console.sources import Lookup, NoParams, Sources, in_thread, look_up
 from wake_collector.console.views.endpoints import endpoints
 from wake_collector.errors import WakeError
-from wake_collector.log.errors import LogDamaged
-from wake_collector.log.reader import LogReader, NoLog
-from wake_collector.log.storage import open_storage
-from wake_collector.provenance.index import Index
-from wake_collector.provenance.ingest.indexed_events import Filter, NoSuchEvent
-from wake_collector.verification.checker import load_log_key
+from wake_collector.log.reader import NoLog
+from wake_collector.provenance.ingest.indexed_events import Filter, FullEvent, NoSuchEvent
 
 MAX_ROWS = 500
-# An audit derives every edge, and new events wait for that. Above this size it runs only when it is asked for.
-MAX_AUDITED_UNASKED = 20_000
-VERIFY_NICENESS = 15
+MAX_QUOTES = 40
 
 _EVENT_NAME = re.compile(r"@[0-9]+|[0-9a-fA-F-]{8,36}")
 
@@ -36,15 +33,23 @@ class _SearchParams(NoParams, frozen=True):
     search: str = ""
 
 
-class _ListParams(_SearchParams, frozen=True):
-    agent: str | None = None
-    tool: str | None = None
+class _NameParams(NoParams, frozen=True):
+    agent: str = ""
+    tool: str = ""
+
+
+class _ListParams(_NameParams, frozen=True):
+    search: str = ""
     kind: str | None = None
     trace: str | None = None
     minutes: Annotated[int, msgspec.Meta(ge=1)] | None = None
     invalid: bool = False
     before: int | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)] = 100
+
+
+class _RowsParams(NoParams, frozen=True):
+    indexes: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]], msgspec.Meta(max_length=MAX_ROWS)]
 
 
 class _EventParams(NoParams, frozen=True):
@@ -54,7 +59,13 @@ class _EventParams(NoParams, frozen=True):
 
 class _RecordParams(NoParams, frozen=True):
     id: str
-    skip: Annotated[int, msgspec.Meta(ge=0, le=1 << 32)] = 0
+    quotes: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_QUOTES)] = ()
+    skip: Annotated[int, msgspec.Meta(ge=0, le=1 << 32)] | None = None
+
+
+class _PayloadParams(NoParams, frozen=True):
+    id: str
+    whole: bool = True
 
 
 class _HaltParams(NoParams, frozen=True):
@@ -64,6 +75,10 @@ class _HaltParams(NoParams, frozen=True):
     reason: str = ""
     force: bool = False
 
+    def __post_init__(self) -> None:
+        if self.fleet == bool(self.agents or self.tokens):
+            raise ValueError("name agents or tokens to halt, or else the fleet")
+
 
 class _LiftParams(NoParams, frozen=True):
     id: str
@@ -71,27 +86,7 @@ class _LiftParams(NoParams, frozen=True):
 
 
 class _CheckParams(NoParams, frozen=True):
-    check: Literal["verify", "audit"]
-
-
-class CheckState(msgspec.Struct, frozen=True):
-    """Whether a background check is running, and how its last run ended."""
-
-    running: bool
-    last: CheckResult | None
-
-
-class LogState(msgspec.Struct, frozen=True):
-    """The log's size and health, as the page shows them."""
-
-    location: str
-    verify_command: str
-    size: int
-    problem: str | None
-    is_damaged: bool
-    indexing: tuple[str, int, int] | None
-    verify: CheckState
-    audit: CheckState
+    check: Check
 
 
 class Api:
@@ -99,20 +94,10 @@ class Api:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._index = Index(sources.home, sources.log, self._note_progress)
-        self._storage = open_storage(sources.log)
-        self._indexing: tuple[str, int, int] | None = None
-        self._size = 0
+        self.health = LogHealth(sources)
+        self._index = self.health.index
         self._fleet = Fleet(sources, self._index)
         self.view_queries, self.view_commands = endpoints(sources, self._index)
-        self._checks = {
-            "verify": BackgroundCheck([*sources.wake, "log", "verify", "--json"], VERIFY_NICENESS),
-            "audit": BackgroundCheck([*sources.wake, "audit", "--json"]),
-        }
-
-    async def stop(self) -> None:
-        for check in self._checks.values():
-            await check.stop()
 
     async def brake(self, _: NoParams) -> dict[str, Lookup]:
         every = {"gateway": self._sources.gateway_health, "collector": self._sources.collector_health}
@@ -121,9 +106,11 @@ class Api:
         return dict(zip(every, await asyncio.gather(*map(look_up, every.values())), strict=True))
 
     async def halt(self, params: _HaltParams) -> Any:
-        if params.fleet == bool(params.agents or params.tokens):
-            raise WakeError("name agents or tokens to halt, or else the fleet")
-        return await in_thread(lambda: self._sources.control("halt", **msgspec.structs.asdict(params)))
+        outcome = await in_thread(lambda: self._sources.control("halt", **msgspec.structs.asdict(params)))
+        if not outcome["confirmed"]:
+            # The log will say so too, unless the collector is down.
+            self.health.unconfirmed.add(outcome["id"])
+        return outcome
 
     async def lift(self, params: _LiftParams) -> Any:
         return await in_thread(lambda: self._sources.control("lift", id=params.id, reason=params.reason))
@@ -132,46 +119,53 @@ class Api:
         return await self._fleet.view(params.search.strip())
 
     async def log(self, _: NoParams) -> LogState:
-        verify, audit = self._checks.values()
-        # Taken before the size, so that a log with fewer entries than were verified has really been shortened.
-        verified, size, problem = verify.last, self._size, None
-        try:
-            size = self._size = await in_thread(self._log_size)
-        except (WakeError, OSError) as error:
-            problem = error
-        verify.start_if_due(size)
-        if size <= MAX_AUDITED_UNASKED:
-            audit.start_if_due(size)
-        return LogState(
-            location=self._sources.log,
-            verify_command=shlex.join(
-                ["wake", "log", "verify", self._sources.log, "--trust", str(self._sources.home / "public")]
-            ),
-            size=size,
-            problem=str(problem) if problem else None,
-            is_damaged=isinstance(problem, LogDamaged),
-            indexing=self._indexing,
-            verify=CheckState(verify.is_running, verified),
-            audit=CheckState(audit.is_running, audit.last),
-        )
+        return await self.health.state()
 
     async def check(self, params: _CheckParams) -> None:
-        self._checks[params.check].start(self._size)
+        self.health.start(params.check)
 
     async def events(self, params: _ListParams) -> list[EventRow]:
-        return await in_thread(lambda: self._events(params))
+        return self._shown(await in_thread(lambda: self._events(params)))
+
+    async def rows(self, params: _RowsParams) -> list[EventRow]:
+        return self._shown(await in_thread(lambda: list(map(row_of, self._index.events_at(params.indexes)))))
+
+    async def names(self, typed: _NameParams) -> dict[str, list[str]]:
+        def offer() -> dict[str, list[str]]:
+            agents, tools = self._index.names("agent"), self._index.names("tool")
+            return {"agent": name_filter.offered(typed.agent, agents), "tool": name_filter.offered(typed.tool, tools)}
+
+        return await in_thread(offer)
 
     async def event(self, subject: _RecordParams) -> EventDetail:
-        return await in_thread(lambda: detail_of(self._index.record(subject.id), subject.skip))
+        return await in_thread(lambda: detail_of(*self._unparsed(subject.id), subject.quotes, subject.skip))
+
+    async def payload(self, subject: _PayloadParams) -> bytes:
+        record, payload = await in_thread(lambda: self._unparsed(subject.id, whole=subject.whole))
+        if payload is None:
+            raise WakeError(record.payload_problem or "the event has no payload, or it was erased")
+        return payload
 
     async def why(self, subject: _EventParams) -> WhyView:
-        return await in_thread(lambda: why_view(self._index.why(subject.id), subject.detail))
+        return await self._snapshot(lambda: why_view(self._index.why(subject.id), subject.detail))
 
     async def blast(self, subject: _EventParams) -> BlastView:
-        return await in_thread(lambda: self._blast(subject, is_origin=False))
+        return await self._snapshot(lambda: self._blast(subject, is_origin=False))
 
     async def origin(self, subject: _EventParams) -> BlastView:
-        return await in_thread(lambda: self._blast(subject, is_origin=True))
+        return await self._snapshot(lambda: self._blast(subject, is_origin=True))
+
+    async def _snapshot[T: (WhyView, BlastView)](self, trace: Callable[[], T]) -> T:
+        size, view = await in_thread(lambda: (self._index.head().size, trace()))
+        self._shown([node.row for node in view.picture.nodes if node.row])
+        return replace(view, log_size=size)
+
+    def _shown(self, rows: list[EventRow]) -> list[EventRow]:
+        self.health.prove(row.index for row in rows)
+        return rows
+
+    def _unparsed(self, name: str, *, whole: bool = True) -> tuple[FullEvent, bytes | None]:
+        return next(self._index.unparsed([self._index.event(name)], whole=whole))
 
     def _blast(self, subject: _EventParams, *, is_origin: bool) -> BlastView:
         # An agent could give its event an id that reads as an origin.
@@ -180,18 +174,8 @@ class Api:
 
     def _events(self, params: _ListParams) -> list[EventRow]:
         search = params.search.strip()
-        conditions = Filter(
-            agent=params.agent,
-            tool=params.tool,
-            kinds=(params.kind,) if params.kind else (),
-            trace=params.trace,
-            since_ns=time.time_ns() - params.minutes * 60_000_000_000 if params.minutes else None,
-            invalid=params.invalid,
-            search=search or None,
-            before=params.before,
-        )
         try:
-            found = self._index.events(conditions, params.limit)[::-1]
+            found = self._index.events(self._filter(params), params.limit)[::-1]
         except NoLog:
             return []
         if _EVENT_NAME.fullmatch(search) and params.before is None:
@@ -200,11 +184,14 @@ class Api:
                 found = [named, *(each for each in found if each.index != named.index)]
         return [row_of(each) for each in found]
 
-    def _log_size(self) -> int:
-        try:
-            return LogReader(self._storage, load_log_key(self._sources.home / "public")).checkpoint().size
-        except NoLog:
-            return 0
-
-    def _note_progress(self, stage: str, done: int, total: int) -> None:
-        self._indexing = (stage, done, total) if done < total else None
+    def _filter(self, params: _ListParams) -> Filter:
+        return Filter(
+            agents=name_filter.meant(params.agent, self._index.names("agent")) if params.agent.strip() else None,
+            tools=name_filter.meant(params.tool, self._index.names("tool")) if params.tool.strip() else None,
+            kinds=(params.kind,) if params.kind else (),
+            trace=params.trace,
+            since_ns=time.time_ns() - params.minutes * 60_000_000_000 if params.minutes else None,
+            invalid=params.invalid,
+            search=params.search.strip() or None,
+            before=params.before,
+        )

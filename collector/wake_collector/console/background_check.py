@@ -47,9 +47,9 @@ class BackgroundCheck:
         if not self.is_running:
             self._task = asyncio.create_task(self._run(size))
 
-    def start_if_due(self, size: int) -> None:
+    def start_if_due(self, size: int, *, is_urgent: bool = False) -> None:
         if last := self.last:
-            least = UNCHANGED_REST_SECONDS if size == last.size else REST_SECONDS
+            least = UNCHANGED_REST_SECONDS if size == last.size and not is_urgent else REST_SECONDS
             if time.time() < last.finished + max(least, REST_FACTOR * last.seconds):
                 return
         self.start(size)

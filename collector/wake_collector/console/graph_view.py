@@ -23,7 +23,7 @@ PATH_END = 6
 MAX_CROSSING = 12
 
 MAX_DETAIL = 5
-MAX_LISTED = 50
+MAX_ORIGINS = 50
 # The id of the node for an origin, which is the common root of the events at which it entered.
 ORIGIN = -1
 
@@ -38,7 +38,8 @@ class GraphNode(msgspec.Struct, frozen=True, kw_only=True):
     origins: list[str] = []
     is_possible: bool = False
     count: int = 0
-    folded: list[EventRow] = []
+    inside: list[int] = []
+    """The indexes of the events in a fold."""
     notes: list[str] = []
 
 
@@ -74,6 +75,7 @@ class WhyView(msgspec.Struct, frozen=True):
     quote: str
     """The event's text that first came in at `source`."""
     steps: int
+    log_size: int = 0
 
 
 class BlastView(msgspec.Struct, frozen=True):
@@ -82,11 +84,12 @@ class BlastView(msgspec.Struct, frozen=True):
     picture: GraphView
     event: EventRow | None
     events: int
-    calls: int
+    calls: list[int]
     memory: int
     agents: list[str]
     possible_agents: list[str]
     commands: list[str]
+    log_size: int = 0
 
 
 def why_view(why: Why, detail: int) -> WhyView:
@@ -100,7 +103,7 @@ def why_view(why: Why, detail: int) -> WhyView:
     view = layout.view(entered, why.possible, why.truncated)
     for at in filter(broken.__contains__, layout.drawn):
         name = f"missing-{at}"
-        view.nodes.append(GraphNode(id=name, shape="missing", count=len(broken[at]), notes=broken[at][:MAX_LISTED]))
+        view.nodes.append(GraphNode(id=name, shape="missing", count=len(broken[at]), notes=broken[at]))
         view.links.append(GraphLink(name, str(at)))
     start = why.path[0]
     return WhyView(
@@ -128,11 +131,11 @@ def blast_view(blast: Blast, detail: int, *, is_origin: bool) -> BlastView:
         picture=replace(view, links=[replace(e, source=e.target, target=e.source) for e in view.links]),
         event=None if is_origin else row_of(blast.starts[0]),
         events=len(blast.events),
-        calls=len(blast.calls),
+        calls=blast.calls,
         memory=len(blast.memory),
         agents=blast.agents,
         possible_agents=blast.possible_agents,
-        commands=blast.commands[:MAX_LISTED],
+        commands=blast.commands,
     )
 
 
@@ -165,7 +168,7 @@ class _Layout:
                 id=str(at),
                 shape="event",
                 row=row_of(self._known[at]),
-                origins=list(entered.get(at, ()))[:MAX_LISTED],
+                origins=list(entered.get(at, ()))[:MAX_ORIGINS],
                 is_possible=at in doubted,
             )
             for at in self.drawn
@@ -177,8 +180,8 @@ class _Layout:
             folds[holder].append(at)
         crossed = {link.target for link in links if link.on_path}
         for holder, inside in folds.items():
-            name, listed = f"fold-{holder}", [row_of(self._known[at]) for at in inside[:MAX_LISTED]]
-            nodes.append(GraphNode(id=name, shape="fold", count=len(inside), folded=listed))
+            name = f"fold-{holder}"
+            nodes.append(GraphNode(id=name, shape="fold", count=len(inside), inside=inside))
             links.append(GraphLink(name, str(holder), on_path=name in crossed))
         return GraphView(
             root=str(self._root),

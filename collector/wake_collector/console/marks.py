@@ -2,8 +2,10 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, islice
+from typing import NamedTuple
 
 from wake_collector.content.text import flatten
 from wake_collector.provenance.folding import fold
@@ -14,26 +16,45 @@ type Span = tuple[int, int]
 
 # Where it can, a piece ends at a space, which splits no escape and no letter from its accent.
 _PIECE = re.compile(r".{1,900}\S{0,100}", re.DOTALL)
-# One character as it may be written: as an escape, or with accents after it.
-_CHARACTER = re.compile(
-    r"(?s)(?:\\+(?:u\w{4}|x\w\w|.)|&#?\w{2,10};|%\w\w(?:%[89ABab]\w)*|.)[\u0300-\u036f\u3099\uff9e]*"
-)
+_TAG = r"</?[a-z][a-z0-9]{0,9}>"
+_ESCAPE = r"\\+(?:u\w{4}|x\w\w|.)|&#?\w{2,10};|%\w\w(?:%[89ABab]\w)*"
+# What can't be cut in two: a tag, or one character with its accents, which may be written as an escape.
+_CHARACTER = re.compile(rf"(?s)(?:{_TAG}|{_ESCAPE}|.)[\u0300-\u036f\u3099\uff9e]*")
+
+
+class Mark(NamedTuple):
+    """A passage of a text, in UTF-16 units as a browser counts, and the first of the quotes that it holds."""
+
+    start: int
+    end: int
+    quote: int
+
+
+def marks_in(text: str, quotes: Sequence[str]) -> list[Mark]:
+    """Where `text` says any of `quotes`, however it spaces, escapes or capitalises them.
+
+    The marks are sorted and don't overlap. Past MAX_MARKS, those of the earlier quotes are kept.
+    """
+    if not (needles := _needles(tuple(quotes))):
+        return []
+    folded = _FoldedText(text)
+    found = (Mark(*span, quote) for quote, needle in needles for span in folded.find(needle))
+    marks: list[Mark] = []
+    for mark in sorted(islice(found, MAX_MARKS)):
+        if marks and mark.start < marks[-1].end:
+            marks[-1] = Mark(marks[-1].start, max(mark.end, marks[-1].end), min(mark.quote, marks[-1].quote))
+        else:
+            marks.append(mark)
+    return [Mark(folded.character(start)[0], folded.character(end - 1)[1], quote) for start, end, quote in marks]
 
 
 def passages_in(text: str, quotes: Iterable[str]) -> list[Span]:
-    """Where `text` says any of `quotes`, however it spaces, escapes or capitalises them. It is what `textView` takes.
+    return [(mark.start, mark.end) for mark in marks_in(text, tuple(quotes))]
 
-    The spans are sorted, don't overlap, and count UTF-16 units, as a browser does. Each quote gives at most MAX_MARKS.
-    """
-    if not (needles := set(filter(None, map(fold, quotes)))):
-        return []
-    folded = _FoldedText(text)
-    spans: list[Span] = []
-    for start, end in sorted(span for needle in needles for span in islice(folded.find(needle), MAX_MARKS)):
-        if spans and start < spans[-1][1]:
-            start, end = spans[-1][0], max(end, spans.pop()[1])
-        spans.append((start, end))
-    return [(folded.character(start)[0], folded.character(end - 1)[1]) for start, end in spans[:MAX_MARKS]]
+
+@lru_cache(1)
+def _needles(quotes: tuple[str, ...]) -> list[tuple[int, bytes]]:
+    return [(at, needle) for at, needle in enumerate(map(_read, quotes)) if needle]
 
 
 class _FoldedText:
@@ -60,7 +81,7 @@ class _FoldedText:
 
 
 def _read(text: str) -> bytes:
-    return fold(flatten(text))
+    return fold(flatten(re.sub(_TAG, "", text) if "<" in text else text))
 
 
 def _units(text: str) -> int:

@@ -17,9 +17,11 @@ from aiohttp.typedefs import Handler
 
 from wake_collector.console.access import HOST, SESSION_PATH, ConsoleAuth, add_headers
 from wake_collector.console.api import Api
+from wake_collector.console.log_health import LogHealth
 from wake_collector.console.sources import GatewayUnreachable, Sources
 from wake_collector.console.views.endpoints import Endpoints
 from wake_collector.errors import WakeError
+from wake_collector.log.errors import LogDamaged
 from wake_collector.provenance.ingest.indexed_events import NoSuchEvent
 
 STATIC = Path(__file__).with_name("static")
@@ -60,19 +62,20 @@ async def _serve(sources: Sources, listener: socket.socket, event: str | None, a
         await stopping.wait()
     finally:
         await runner.cleanup()
-        await api.stop()
+        await api.health.stop()
 
 
 def console_app(api: Api, access: ConsoleAuth) -> web.Application:
     app = web.Application(middlewares=[access.guard])
     app.on_response_prepare.append(add_headers)
     app.router.add_post(SESSION_PATH, access.redeem, name="session")
-    queries: Endpoints = [api.brake, api.fleet, api.log, api.events, api.event, api.why, api.blast, api.origin]
-    commands: Endpoints = [api.halt, api.lift, api.check]
-    for query in queries + api.view_queries:
-        app.router.add_get(f"/api/{query.__name__}", _handler(query))
+    queries: Endpoints = [api.brake, api.fleet, api.log, api.events, api.names, api.payload]
+    # `event` and `rows` change nothing, but their parameters are too long for an address.
+    commands: Endpoints = [api.halt, api.lift, api.check, api.event, api.rows]
+    for query in [*queries, api.why, api.blast, api.origin, *api.view_queries]:
+        app.router.add_get(f"/api/{query.__name__}", _handler(query, api.health))
     for command in commands + api.view_commands:
-        app.router.add_post(f"/api/{command.__name__}", _handler(command))
+        app.router.add_post(f"/api/{command.__name__}", _handler(command, api.health))
     app.router.add_get("/{file:(?!api/).*}", _page_handler(), name="page")
     return app
 
@@ -88,7 +91,7 @@ def _page_handler() -> Handler:
     return handle
 
 
-def _handler(method: Callable[[Any], Awaitable[object]]) -> Handler:
+def _handler(method: Callable[[Any], Awaitable[object]], health: LogHealth) -> Handler:
     """The request's query or body becomes the type of `method`'s one parameter. Bytes are sent as they are."""
     kind = next(iter(typing.get_type_hints(method).values()))
 
@@ -103,6 +106,8 @@ def _handler(method: Callable[[Any], Awaitable[object]]) -> Handler:
         try:
             result, status = await method(given), 200
         except (WakeError, OSError) as error:
+            if isinstance(error, LogDamaged):
+                health.met(str(error))
             status = 404 if isinstance(error, NoSuchEvent) else 503 if isinstance(error, GatewayUnreachable) else 409
             result = {"error": str(error)}
         if isinstance(result, bytes):

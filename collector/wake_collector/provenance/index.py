@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import asdict, replace
 
@@ -25,7 +25,15 @@ from wake_collector.provenance.derive.steps import StepStore
 from wake_collector.provenance.follow import Backlog, Progress, check_continues, follow, indexed
 from wake_collector.provenance.ingest import indexed_events
 from wake_collector.provenance.ingest.damage import Damage, find_damage
-from wake_collector.provenance.ingest.database import BUSY_SECONDS, FILE, connect, transaction, writing
+from wake_collector.provenance.ingest.database import (
+    BUSY_SECONDS,
+    FILE,
+    IndexUnusable,
+    LogReplaced,
+    connect,
+    transaction,
+    writing,
+)
 from wake_collector.provenance.ingest.entries import UNREADABLE_PAYLOAD, read_entry
 from wake_collector.provenance.ingest.indexed_events import AgentSummary, Erased, Filter, FullEvent, IndexedEvent
 from wake_collector.provenance.query.blast import Blast, blast
@@ -33,6 +41,7 @@ from wake_collector.provenance.query.turns import Turn, turns
 from wake_collector.provenance.query.why import Why, why
 from wake_collector.provenance.scrub import remaining, scrub
 from wake_collector.provenance.search import is_packed, pack, search
+from wake_collector.record.entry import Entry
 from wake_collector.record.erasure import Erasures
 from wake_collector.record.payloads import PayloadReader
 from wake_collector.record.trust import Trust
@@ -50,17 +59,36 @@ _WAITING = "Waiting for another command to index the log"
 class Index:
     """The way to query a log. It holds nothing open, so threads may share it and its folder may be deleted."""
 
-    def __init__(self, home: Path, location: str | Path | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        home: Path,
+        location: str | Path | None = None,
+        progress: Progress | None = None,
+        on_lost: Callable[[str], None] | None = None,
+    ) -> None:
+        """`on_lost` is told why, whenever a valid event's payload turns out to be changed or missing."""
         self._folder = home / "index"
         self._public = home / "public"
         self._anchor = anchor_in(home)
         self._storage: Storage = open_storage(location or home / "log")
         self._progress = progress or (lambda stage, done, total: None)
+        self._on_lost = on_lost or (lambda problem: None)
 
     def checkpoint(self) -> Checkpoint:
         """The checkpoint that the index has caught up with."""
         with self._current() as (_, checkpoint):
             return checkpoint
+
+    def head(self) -> Checkpoint:
+        """The log's checkpoint, checked against what the index has followed. It never waits for indexing."""
+        reader = self._reader()
+        try:
+            with connect(self._folder) as database:
+                return self._head(database, reader)
+        except IndexUnusable as error:
+            if isinstance(error, LogReplaced):
+                raise
+            return reader.checkpoint()
 
     def event(self, name: str) -> IndexedEvent:
         with self._current() as (database, _):
@@ -70,6 +98,15 @@ class Index:
         """The newest `limit` events that match, in the log's order."""
         with self._current() as (database, _):
             return _listing(database, wanted, limit)
+
+    def events_at(self, indexes: Sequence[int]) -> list[IndexedEvent]:
+        with self._current() as (database, _):
+            found = indexed_events.load(database, indexes)
+        return [found[at] for at in indexes if at in found]
+
+    def names(self, of: Literal["agent", "tool"]) -> list[str]:
+        with self._current() as (database, _):
+            return [name for (name,) in database.execute("SELECT name FROM names WHERE kind = ? ORDER BY 1", (of,))]
 
     def scan(self, wanted: Filter) -> Iterator[IndexedEvent]:
         """Every event that matches, in the log's order."""
@@ -93,15 +130,25 @@ class Index:
             return indexed_events.agents(database)
 
     def records(self, found: Sequence[IndexedEvent]) -> Iterator[FullEvent]:
+        return (replace(record, payload=read_payload(payload)) for record, payload in self.unparsed(found))
+
+    def unparsed(
+        self, found: Sequence[IndexedEvent], *, whole: bool = True
+    ) -> Iterator[tuple[FullEvent, bytes | None]]:
+        """Each record, with its payload's bytes beside it. Unless `whole`, a payload in parts is its signed list."""
         reader = self._reader()
         checkpoint = reader.checkpoint()
         payloads, erased = PayloadReader(reader), self._erased_since(min((each.index for each in found), default=0))
+        read = payloads.whole if whole else payloads.stored
         bundle: dict[int, bytes] = {}
         for event in found:
             if event.index not in bundle:
                 first = event.index - event.index % WIDTH
                 bundle = dict(reader.entries(checkpoint, first, first + WIDTH))
-            yield _record(event, bundle.get(event.index, b""), payloads, erased)
+            record, payload = _record(event, bundle.get(event.index, b""), read, erased)
+            if record.payload_problem and record.valid:
+                self._on_lost(record.payload_problem)
+            yield record, payload
 
     def payload_reader(self) -> Callable[[IndexedEvent], bytes | None]:
         """Gives an event's payload as it was logged, or None if it is gone. It is quickest in the log's order."""
@@ -190,6 +237,11 @@ class Index:
         damage = find_damage(reader, reader.checkpoint(), sorted(by_index), gone)
         return self._unexplained(damage, min(by_index, default=0))
 
+    def changed(self, indexes: Sequence[int]) -> list[Damage]:
+        """Like `damage`, for entries in rising order. It leaves their payload files unread."""
+        reader = self._reader()
+        return list(find_damage(reader, reader.checkpoint(), indexes, set(indexes)))
+
     def _unexplained(self, damage: Iterable[Damage], start: int) -> list[Damage]:
         erased = self._erased_since(start)
         return [each for each in damage if not (each.is_payload and erased(each.index))]
@@ -263,11 +315,18 @@ class Index:
             checkpoint = reader.checkpoint()
         except NoLog:
             if followed is None:
-                raise
+                return self._first_checkpoint(reader)
             missing = f"{CHECKPOINT} is missing from {self._storage}, which had {followed.size:,} entries"
             raise LogDamaged(missing, CHECKPOINT) from None
         check_continues(reader, followed, checkpoint, self._folder)
         return checkpoint
+
+    def _first_checkpoint(self, reader: LogReader) -> Checkpoint:
+        """Tells a log that has not begun from one whose checkpoint was taken away."""
+        from wake_collector.verification.verify import earlier_checkpoints, required_checkpoint
+
+        earlier = earlier_checkpoints(self._storage, load_log_key(self._public), self._anchor)
+        return required_checkpoint(reader, self._storage, had_one=bool(earlier))
 
 
 def _listing(database: sqlite3.Connection, wanted: Filter, limit: int) -> list[IndexedEvent]:
@@ -275,22 +334,23 @@ def _listing(database: sqlite3.Connection, wanted: Filter, limit: int) -> list[I
 
 
 def _record(
-    event: IndexedEvent, data: bytes, payloads: PayloadReader, erased: Callable[[int], Erased | None]
-) -> FullEvent:
+    event: IndexedEvent, data: bytes, read: Callable[[Entry], bytes | None], erased: Callable[[int], Erased | None]
+) -> tuple[FullEvent, bytes | None]:
     entry, _ = read_entry(data)
     payload, problem = None, None
     try:
-        payload = None if event.erased else payloads.whole(entry)
+        payload = None if event.erased else read(entry)
     except UNREADABLE_PAYLOAD as error:
         if erasure := erased(event.index):
             event = replace(event, erased=erasure, gist="")
         else:
             problem = str(error)
-    return FullEvent(
+    record = FullEvent(
         **asdict(replace(event, attributes=event.attributes | entry.attributes)),
-        payload=read_payload(payload),
+        payload=None,
         payload_problem=problem,
         span_id=entry.span_id,
         signer=entry.signer,
         received_ns=entry.received_ns,
     )
+    return record, payload

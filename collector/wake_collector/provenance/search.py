@@ -38,6 +38,12 @@ _DECIMAL = re.compile(r"-?[0-9]+\.[0-9]+")
 # Folded text has none, so no match runs from one passage into the next.
 _BETWEEN = b"\n"
 
+_NEW_NAMES = """WITH new AS (
+    SELECT DISTINCT agent, actor, iif(kind IN ('tool_call', 'denied'), name, '') AS tool
+    FROM events WHERE position >= (SELECT packed FROM progress)
+) INSERT OR IGNORE INTO names SELECT * FROM (
+    SELECT 'agent', agent AS name FROM new UNION SELECT 'agent', actor FROM new UNION SELECT 'tool', tool FROM new
+) WHERE name != '' """
 # The newest events that hold one of these passages, directly or through runs.
 _HOLDING = """WITH RECURSIVE found(id) AS (
     SELECT value FROM json_each(?) UNION SELECT run FROM found JOIN members ON member = found.id
@@ -68,6 +74,7 @@ def pack(database: sqlite3.Connection) -> None:
         braked = "WHERE position >= (SELECT packed FROM progress) AND instr(attributes, ?)"
         causes = ((each.index, _causes(each)) for each in select(database, braked, b'"wake.brake.'))
         database.executemany("INSERT OR IGNORE INTO causes VALUES (?, ?)", (each for each in causes if each[1]))
+        database.execute(_NEW_NAMES)
         database.execute("UPDATE progress SET packed = size")
 
 

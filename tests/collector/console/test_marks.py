@@ -20,6 +20,7 @@ def marked(text, *quotes):
         ("pay\n      the new\u200b account", "pay the new account"),
         (r"pay\nthe&nbsp;caf\u00e9%20now", "pay the café now"),
         ("cafe\u0301", "café"),
+        ("pay the <b>new</b> account", "pay the new account"),
         ("秘密の口座", "秘密の口座"),
     ],
 )

@@ -9,25 +9,17 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from tests.support.console import Console
+from tests.support.console import Console, without_gateway
 from tests.support.history import History, id_of
-from tests.support.ports import free_port, wait_for
+from tests.support.ports import wait_for
 
-QUESTIONS = ["brake", "fleet", "log", "events", "event?id=0", "why?id=0", "blast?id=0", "origin?id=tool:pay"]
-ORDERS = ["halt", "lift", "check"]
-
-
-def without_gateway(folder):
-    history = History(folder)
-    history.config.write_text(
-        f'[gateway]\ncontrol_listen = "127.0.0.1:{free_port()}"\n[collector]\nlisten = "127.0.0.1:{free_port()}"\n'
-    )
-    return history
+QUESTIONS = ["brake", "fleet", "log", "events", "names", "payload?id=0", "why?id=0", "blast?id=0", "origin?id=tool:pay"]
+ORDERS = ["halt", "lift", "check", "event", "rows"]
 
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    history = without_gateway(tmp_path_factory.mktemp("console"))
+    history = without_gateway(History(tmp_path_factory.mktemp("console")))
     history.tool("billing", "pay", {"account": 12345678901234567891}, "paid in full")
     history.event("tool_call", "odd", b'{"input": "half \\ud800 a pair"}')
     history.event("tool_call", "odd", b"\xff not JSON")
@@ -110,18 +102,23 @@ def test_bad_input_is_named(client):
     assert "limit" in client.get("/api/events?limit=100000").text
     assert "agnet" in client.get("/api/events?agnet=billing").text
     assert client.post("/api/halt", content=b"\xff{").status_code == 400
-    assert "name agents" in client.post("/api/halt", json={}).json()["error"]
+    assert "name agents" in client.post("/api/halt", json={}).text
     assert "no event 'nope'" in client.get("/api/why?id=nope").json()["error"]
     assert client.get("/api/events", params={"search": '" OR \0 *', "before": 10**30}).status_code == 200
 
 
 def test_payloads_keep_every_digit_and_odd_ones_are_served(client):
-    first, half, raw, long = (client.get(f"/api/event?id=@{at}").json() for at in range(4))
-    assert {"part": "input", "label": "arguments.account", "text": "12345678901234567891"} in first["fields"]
+    first, half, raw, long = (client.post("/api/event", json={"id": f"@{at}"}).json() for at in range(4))
+    assert {"part": "input", "label": "arguments.account", "text": "12345678901234567891", "marks": []} in first[
+        "fields"
+    ]
     assert half["fields"][0]["text"].startswith("half ")
     assert raw["fields"][0]["text"].endswith(" not JSON")
     assert long["has_more_fields"]
-    assert "4999" in long["payload"]
+    assert "4999" in client.get("/api/payload?id=@3").text
+    marked = client.post("/api/event", json={"id": "@3", "quotes": ["2345", "7"]}).json()
+    assert (marked["skipped"], marked["has_more_fields"]) == (2000, True)
+    assert marked["fields"][346]["marks"] == [[0, 4, 0]]
 
 
 def test_search_takes_words_or_an_id(client):
@@ -137,7 +134,7 @@ def test_with_no_gateway_halts_are_unknown_and_not_none(client):
 
 
 def test_the_browser_is_given_a_private_file_and_not_the_link(tmp_path):
-    history = without_gateway(tmp_path)
+    history = without_gateway(History(tmp_path))
     event = id_of(history.tool("a", "b"))
     browser = tmp_path / "browser"
     browser.write_text(f'#!/bin/sh\necho "$1" > {tmp_path}/opening && mv {tmp_path}/opening {tmp_path}/opened\n')
@@ -160,9 +157,7 @@ def test_a_port_in_use_is_named(history):
 
 
 def test_the_offered_check_names_the_log_wherever_it_is(tmp_path):
-    history = History(tmp_path, tmp_path / "kept elsewhere")
-    ports = f'[gateway]\ncontrol_listen = "127.0.0.1:{free_port()}"\n[collector]\nlisten = "127.0.0.1:{free_port()}"\n'
-    history.config.write_text(history.config.read_text() + ports)
+    history = without_gateway(History(tmp_path, tmp_path / "kept elsewhere"))
     history.tool("a", "lookup")
     history.flush()
     with Console(tmp_path) as console, console.client(console.token()) as client:

@@ -22,6 +22,11 @@ export function ask(name, query = {}, signal) {
   return send(`/api/${name}?${parameters(query)}`, { signal });
 }
 
+/** Like `ask`, for a question that is too long for an address. */
+export function lookUp(name, body, signal) {
+  return send(`/api/${name}`, { method: "POST", body: JSON.stringify(body), signal });
+}
+
 /** Saves the bytes that an endpoint answers with, as a file. */
 export async function download(file, name, query) {
   const href = URL.createObjectURL(await send(`/api/${name}?${parameters(query)}`, {}));
@@ -33,7 +38,8 @@ export async function order(name, body) {
   try {
     return await send(`/api/${name}`, { method: "POST", body: JSON.stringify(body) });
   } finally {
-    learn(name === "check" ? "log" : "brake");
+    learn("brake");
+    learn("log");
     changes.dispatchEvent(new Event("order"));
   }
 }

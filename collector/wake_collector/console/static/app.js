@@ -44,6 +44,7 @@ function locked() {
 }
 
 function onKey(event) {
+  if (event.key === "Escape" && event.target.matches("input[type=search]") && !event.target.value) main.focus();
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, textarea, select, dialog")) return;
   const view = LISTED[event.key - 1];
   if (view) {
@@ -54,9 +55,20 @@ function onKey(event) {
     if (search) search.focus();
     else location.hash = link("events", { focus: 1 });
   } else if (event.key === "j" || event.key === "k") {
-    const stops = [...main.querySelectorAll(main.querySelector(".node") ? ".node" : "a.row")];
-    stops[Math.max(stops.indexOf(document.activeElement) + (event.key === "j" ? 1 : -1), 0)]?.focus();
+    step(event.key === "j" ? 1 : -1);
+  } else if (["ArrowDown", "ArrowUp"].includes(event.key) && event.target.matches("a.row, .node")) {
+    event.preventDefault();
+    step(event.key === "ArrowDown" ? 1 : -1);
   }
+}
+
+/** Moves through the rows of a list or the boxes of a graph. Above the first row is the search box. */
+function step(by) {
+  const isInGraph = main.querySelector(".node") && !document.activeElement.matches("a.row");
+  const stops = [...main.querySelectorAll(isInGraph ? ".node" : "a.row")];
+  const from = stops.find((stop) => stop === document.activeElement) ?? main.querySelector(".node[aria-pressed=true]");
+  const at = stops.indexOf(from);
+  ((at === 0 && by < 0 && main.querySelector(".filters input")) || stops[Math.max(at + by, 0)])?.focus();
 }
 
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";

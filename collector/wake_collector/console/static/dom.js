@@ -39,21 +39,49 @@ function nodes(children) {
 }
 
 export function put(parent, ...children) {
-  parent.replaceChildren(...nodes(children));
+  keepingFocus(parent, () => parent.replaceChildren(...nodes(children)));
 }
 
 /** Like `put`, but it alters what is there, so that focus, a selection and a click under way outlast an update. */
 export function patch(parent, ...children) {
-  const [old, fresh] = [[...parent.childNodes], nodes(children)];
-  fresh.forEach((node, at) => (old[at] ? alter(old[at], node) : parent.append(node)));
-  old.slice(fresh.length).forEach((node) => node.remove());
+  keepingFocus(parent, () => {
+    // An element with another key stands for another thing, and must not inherit a click meant for the old one.
+    const kindOf = (node) => `${node.nodeName} ${node.dataset?.key}`;
+    const spare = Map.groupBy([...parent.childNodes].reverse(), kindOf);
+    const pairs = nodes(children).map((fresh) => [spare.get(kindOf(fresh))?.pop(), fresh]);
+    for (const node of [...spare.values()].flat()) node.remove();
+    let next = parent.firstChild;
+    for (const [old, fresh] of pairs) {
+      if (old === next) next = next.nextSibling;
+      else parent.insertBefore(old ?? fresh, next);
+      if (old && old !== fresh) alter(old, fresh);
+    }
+  });
 }
 
+/** If `change` takes the focused element away, the keyboard goes on from `parent`, and not from the top of the page. */
+function keepingFocus(parent, change) {
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  change();
+  if (focused && document.activeElement === document.body) focusNear(focused.isConnected ? focused : parent);
+}
+
+export function focusNear(element) {
+  if (element.tabIndex < 0) element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
+/** A finger leaves `:hover` behind, and points at nothing. */
+export const isPointedAt = (element) => element.matches(":hover") && !matchMedia("(pointer: coarse)").matches;
+
+// The browser and `focusNear` set these, so an update leaves them.
+const UNPATCHED = new Set(["open", "tabindex"]);
+
 function alter(old, fresh) {
-  // An element with another key stands for another thing, and must not inherit a click meant for the old one.
-  if (old.nodeName !== fresh.nodeName || old.dataset?.key !== fresh.dataset?.key) return old.replaceWith(fresh);
   if (old instanceof Text) return old.data === fresh.data || (old.data = fresh.data);
-  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name) && !UNPATCHED.has(name)) old.removeAttribute(name);
+  }
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   old.onclick = fresh.onclick;
   patch(old, [...fresh.childNodes]);

@@ -9,7 +9,7 @@ const SIZES = { event: [276, 60], origin: [240, 44], fold: [176, 40], missing: [
 const LABEL = { height: 20, padding: 22, longest: 46 };
 const MARGIN = 24;
 // A picture that would have to be smaller than `readable` to fit is scrolled instead.
-const ZOOM = { least: 0.15, readable: 0.62, most: 1.6, step: 1.25 };
+const ZOOM = { least: 0.15, readable: 0.9, most: 1.6, step: 1.25 };
 
 export const lookOf = ({ edge }) => (!edge ? "plain" : !edge.sure ? "lead" : edge.derived ? "derived" : "declared");
 
@@ -30,7 +30,7 @@ export function graph(picture, onSelect, signal) {
       ];
       const element = h(
         "button.node",
-        { class: looks, onclick: () => select(node.id), title: node.row && plainDeed(node.row) },
+        { class: looks, onclick: (event) => select(node.id, event), title: node.row && plainDeed(node.row) },
         face(node),
       );
       return [node.id, at(element, placed.node(node.id))];
@@ -45,7 +45,7 @@ export function graph(picture, onSelect, signal) {
       const attributes = {
         class: link.on_path && "on-path",
         title: link.edge.quote || link.edge.evidence,
-        onclick: () => select(link.target),
+        onclick: (event) => select(link.target, event),
       };
       return at(h("span.label", attributes, labelOf(link)), box);
     });
@@ -61,7 +61,7 @@ export function graph(picture, onSelect, signal) {
   );
   const extent = h(".extent", sheet);
   const viewport = h(".viewport", { role: "group", "aria-label": "Provenance graph" }, extent);
-  let scale = 1;
+  let [scale, chosen] = [1, null];
 
   function zoom(wanted) {
     const centre = [viewport.scrollLeft + viewport.clientWidth / 2, viewport.scrollTop + viewport.clientHeight / 2];
@@ -74,7 +74,7 @@ export function graph(picture, onSelect, signal) {
 
   function fit(least = ZOOM.readable) {
     zoom(Math.max(Math.min((viewport.offsetWidth - 2) / width, (viewport.offsetHeight - 2) / height, 1), least));
-    reveal(picture.root);
+    reveal(chosen ?? picture.root);
   }
 
   function reveal(id) {
@@ -82,9 +82,15 @@ export function graph(picture, onSelect, signal) {
     viewport.scrollTo(x * scale - viewport.clientWidth / 2, y * scale - viewport.clientHeight / 2);
   }
 
-  function select(id) {
+  /** `click` is there if the operator chose it. Choosing null gives the focus back to the box. */
+  function select(id, click) {
+    if (id === null) buttons.get(chosen)?.focus();
+    chosen = id;
     for (const [each, element] of buttons) element.setAttribute("aria-pressed", each === id);
-    onSelect(picture.nodes.find((node) => node.id === id));
+    onSelect(
+      picture.nodes.find((node) => node.id === id),
+      click,
+    );
     if (id === null) return;
     const [box, frame] = [buttons.get(id), viewport].map((each) => each.getBoundingClientRect());
     if (box.top < frame.top || box.bottom > frame.bottom || box.left < frame.left || box.right > frame.right)

@@ -1,10 +1,13 @@
 // Halting and lifting: first what is about to happen, then what did.
 
-import { order } from "./api.js";
-import { h, put } from "./dom.js";
-import { button, counted, facts, notice, prose } from "./parts.js";
+import { Failure, order, state } from "./api.js";
+import { focusNear, h, put } from "./dom.js";
+import { button, counted, facts, firstOf, notice, prose } from "./parts.js";
 
 const MOST_LINES = 20;
+const MOST_IN_TITLE = 3;
+// How the gateway refuses a name that it doesn't know. It ends with advice for the command line.
+const UNKNOWN_NAMES = /^(.*) Nothing was changed\. [^.]*--force\.$/s;
 
 export function scopeOf(order) {
   if (order.fleet) return ["the whole fleet"];
@@ -24,33 +27,40 @@ export function scopeOf(order) {
 export const scopeChips = (names) =>
   h(
     ".chips",
-    shortened(names).map((name) => h("span.chip.name", name)),
+    firstOf(names, MOST_LINES, (name) => h("span.chip.name", name)),
   );
 
-const shortened = (lines) =>
-  lines.length > MOST_LINES ? [...lines.slice(0, MOST_LINES), `and ${lines.length - MOST_LINES} more`] : lines;
+/** Whether a replica or an SDK process failed to confirm this halt or quarantine when it was made. */
+export const isUnconfirmed = (order) => Boolean(state.log?.unconfirmed.includes(order.id));
+
 const list = (lines) =>
   lines.length > 0 &&
   h(
     "ul",
-    shortened(lines).map((line) => h("li", line)),
+    firstOf(lines, MOST_LINES, (line) => h("li", line)),
   );
-const field = (label, attributes) => h("label.field", label, h("input", { autocomplete: "off", ...attributes }));
+export const field = (label, attributes) => h("label.field", label, h("input", { autocomplete: "off", ...attributes }));
+const titled = (names, noun) => (names.length > MOST_IN_TITLE ? counted(names.length, noun) : names.join(", "));
 
 /** With no agents, the operator chooses what to halt. */
 export function confirmHalt(agents, reason = "") {
-  const force = h(
-    "label.check",
-    { hidden: true },
-    h("input", { type: "checkbox", name: "force" }),
-    "Halt this name even so",
-  );
+  const forced = h("input", { type: "checkbox", name: "force" });
+  const force = h("label.check", { hidden: true }, forced, "Halt this name even so");
+  const scopeIn = (form) => (agents ? "agents" : form.get("scope"));
+  // A name may have spaces in it.
+  const namesIn = (form) => agents ?? (form.get("names") ?? "").split(",").flatMap((name) => name.trim() || []);
   confirm({
-    title: agents ? `Halt ${agents.length === 1 ? "this agent" : counted(agents.length, "agent")}?` : "Halt",
+    retitle(form) {
+      const [scope, names] = [scopeIn(form), namesIn(form)];
+      if (scope === "fleet") return "Halt the whole fleet?";
+      if (!names.length) return "Halt";
+      const named = scope === "tokens" ? titled(names.map((name) => `token ${name}`), "token") : titled(names, "agent");
+      return ["Halt ", h("bdi", named), "?"];
+    },
     about:
       "The gateway refuses every call in scope, from sub-agents too, and cuts those under way. The halt stands until it is lifted.",
     fields: [
-      agents ? scopeChips(agents) : scopeFields(),
+      agents ? agents.length > MOST_IN_TITLE && scopeChips(agents) : scopeFields(),
       field("Reason, for the log and the halted agents", {
         name: "reason",
         value: reason,
@@ -59,22 +69,19 @@ export function confirmHalt(agents, reason = "") {
       }),
     ],
     after: force,
+    onRetarget: () => ((force.hidden = true), (forced.checked = false)),
     verb: "Halt",
     look: "danger solid",
     async act(form) {
-      const scope = agents ? "agents" : form.get("scope");
-      const named =
-        scope === "fleet" ||
-        (agents ??
-          form
-            .get("names")
-            .split(/[\s,]+/)
-            .filter(Boolean));
+      const scope = scopeIn(form);
+      const terms = { [scope]: scope === "fleet" || namesIn(form), reason: form.get("reason"), force: form.has("force") };
       try {
-        return halted(await order("halt", { [scope]: named, reason: form.get("reason"), force: form.has("force") }));
+        return halted(await order("halt", terms));
       } catch (error) {
-        force.hidden &&= !error.message.includes("--force");
-        throw error;
+        const [, unknown] = error.message.match(UNKNOWN_NAMES) ?? [];
+        if (!unknown) throw error;
+        force.hidden = false;
+        throw new Failure(unknown.replaceAll("`wake agents` shows", "Fleet shows"), 400);
       }
     },
     unreached: "Nothing was halted.",
@@ -84,7 +91,7 @@ export function confirmHalt(agents, reason = "") {
 
 export function confirmLift(standing) {
   confirm({
-    title: `Lift this ${standing.kind}?`,
+    title: [`Lift the ${standing.kind} on `, h("bdi", titled(scopeOf(standing), "name")), "?"],
     about:
       standing.kind === "halt"
         ? "Calls in its scope will pass again at once, unless another halt covers them."
@@ -97,7 +104,7 @@ export function confirmLift(standing) {
       ),
       field("Reason, for the log", { name: "reason", maxlength: 1000, autofocus: true }),
     ],
-    verb: "Lift",
+    verb: standing.fleet ? "Lift for the whole fleet" : "Lift",
     look: "solid",
     act: async (form) =>
       outcomeOf(
@@ -129,11 +136,13 @@ function outcomeOf(outcome, verb, promise, ...more) {
   const processes = outcome.processes.map(
     (each) => `${each.process} (${each.agents.join(", ")}): ${each.confirmed ? "confirmed" : "unconfirmed"}`,
   );
+  const { confirmed, unconfirmed, unseen } = outcome;
   return [
     h("h2", { id: "dialog-title" }, `${verb} `, h("bdi", outcome.scope)),
-    outcome.confirmed
-      ? notice("good", "check", "Confirmed.", promise)
-      : notice("warn", "warning", "It stands, but is NOT confirmed.", list(outcome.unconfirmed)),
+    confirmed && !unseen.length && notice("good", "check", "Confirmed.", promise),
+    !confirmed && notice("warn", "warning", "It stands, but is NOT confirmed.", list(unconfirmed)),
+    unseen.length > 0 &&
+      notice("warn", "warning", "It stands, but this covers nobody that the gateway has seen call:", list(unseen)),
     facts(
       ["Id", h("code", outcome.id)],
       ...more,
@@ -144,14 +153,16 @@ function outcomeOf(outcome, verb, promise, ...more) {
   ];
 }
 
-function confirm({ title, about, fields, after, verb, look, act, unreached, failed }) {
+/** `retitle(form)` gives the title anew whenever the target changes, in fields named "scope" or "names". */
+export function confirm({ title, retitle, about, fields, after, onRetarget, verb, look, act, unreached, failed }) {
   const problem = h("", { role: "alert" });
   const cancel = button("", () => dialog.close(), "Cancel");
   const submit = h("button.button", { class: look }, verb);
+  const heading = h("h2", { id: "dialog-title" });
   const form = h(
     "form",
-    { onsubmit },
-    h("h2", { id: "dialog-title" }, title),
+    { onsubmit, oninput },
+    heading,
     h("p", about),
     fields,
     problem,
@@ -159,17 +170,30 @@ function confirm({ title, about, fields, after, verb, look, act, unreached, fail
     h("footer", cancel, submit),
   );
   const dialog = h("dialog", { "aria-labelledby": "dialog-title", onclose }, form);
+  // The button that opened it may be gone by the time it closes.
+  const around = [];
+  for (let each = document.activeElement; each; each = each.parentElement) around.push(each);
+  put(heading, title ?? retitle(new FormData(form)));
   document.body.append(dialog);
   dialog.showModal();
 
+  function oninput({ target }) {
+    if (!["scope", "names"].includes(target.name) || submit.disabled) return;
+    put(heading, retitle(new FormData(form)));
+    put(problem);
+    onRetarget();
+  }
+
   function onclose() {
     // An order that was sent can't be taken back, so its outcome must be seen.
-    if (submit.disabled) dialog.showModal();
-    else dialog.remove();
+    if (submit.disabled) return dialog.showModal();
+    dialog.remove();
+    focusNear(around.find((each) => each.isConnected));
   }
 
   async function onsubmit(event) {
     event.preventDefault();
+    const focused = document.activeElement;
     submit.disabled = cancel.disabled = true;
     put(problem);
     put(submit, h("span.spinner"), "Waiting for the gateway…");
@@ -191,5 +215,6 @@ function confirm({ title, about, fields, after, verb, look, act, unreached, fail
     }
     submit.disabled = cancel.disabled = false;
     put(submit, verb);
+    if (form.contains(focused) && form.isConnected) focused.focus();
   }
 }

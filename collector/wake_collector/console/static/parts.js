@@ -4,19 +4,26 @@ import { parameters, state } from "./api.js";
 import { h } from "./dom.js";
 import { icon, known } from "./icons.js";
 
+const COPIED_MS = 2000;
+const UNITS = [
+  [86400, "d"],
+  [3600, "h"],
+  [60, "min"],
+];
+
 export const link = (view, query = {}) => `#/${view}?${parameters(query)}`.replace(/\?$/, "");
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, noun, plural = `${noun}s`) => `${number(count)} ${count === 1 ? noun : plural}`;
-export const sentence = (text) => text.replace(/^(?!wake )./, (first) => first.toUpperCase()).replace(/\.?$/, ".");
 export const shortRef = (ref) => ref.slice(0, ref.startsWith("@") ? undefined : 8);
 
+/** A length of time in its two largest units, such as "2 h 59 min". */
 export function span(seconds) {
-  const [size, unit] = [
-    [86400, "d"],
-    [3600, "h"],
-    [60, "min"],
-  ].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
-  return `${Math.floor(seconds / size)} ${unit}`;
+  const at = UNITS.findIndex(([size]) => seconds >= size);
+  if (at < 0) return `${Math.round(seconds)} s`;
+  const [[size, unit], [step, smaller] = [1, "s"]] = UNITS.slice(at);
+  const rounded = Math.round(seconds / step) * step;
+  if (rounded === UNITS[at - 1]?.[0]) return span(rounded);
+  return `${Math.floor(rounded / size)} ${unit}${rounded % size ? ` ${(rounded % size) / step} ${smaller}` : ""}`;
 }
 
 export const moment = (at) => `${new Date(at * 1000).toISOString().slice(0, 23).replace("T", " ")} UTC`;
@@ -31,17 +38,21 @@ export function ago(at) {
   return h("time", { title: moment(at) }, seconds < 5 ? "just now" : `${span(seconds)} ago`);
 }
 
-/** A message from Wake, whose commands stand between backticks. */
-export const prose = (text) =>
-  sentence(text)
-    .split("`")
-    .map((part, at) => (at % 2 ? h("code", part) : part));
+/** A message from Wake, whose commands stand between backticks. It may begin or end with a name, so stays as it is. */
+export const prose = (text) => text.split(/`(wake [^`]*)`/).map((part, at) => (at % 2 ? h("code", part) : part));
+
+/** The first `most` items, and the rest behind a button. */
+export function firstOf(items, most, draw) {
+  const rest = items.slice(most);
+  const more = rest.length > 0 && h("details.rest", h("summary", `and ${number(rest.length)} more`), h("", rest.map(draw)));
+  return [items.slice(0, most).map(draw), more];
+}
 
 export const pill = (tone, ...text) => h("span.pill", { class: tone }, text);
 export const badge = (row) =>
   h("span.badge", { class: row.valid ? known(row.kind) : "denied" }, icon(row.valid ? row.kind : "warning"));
 export const deed = (row) =>
-  row.deed.map(([text, style]) => h(style === "strong" ? "bdi" : "span", { class: style }, text));
+  row.deed.map(([text, style]) => h("span", { class: style }, style === "strong" ? h("bdi", text) : text));
 export const plainDeed = (row) => row.deed.map(([text]) => text).join("");
 export const button = (look, onclick, ...text) => h("button.button", { type: "button", class: look, onclick }, text);
 
@@ -51,10 +62,11 @@ export function originChip(origin) {
   return h("a.chip", { class: look, href: link("origin", { id: origin }), title: `Downstream of ${origin}` }, origin);
 }
 
-export function eventRow(row) {
+/** `mark` is text for the event to open at. */
+export function eventRow(row, { mark } = {}) {
   return h(
     "a.row",
-    { href: link("event", { id: row.ref }), "data-key": row.index },
+    { href: link("event", { id: row.ref, mark }), "data-key": row.index },
     clock(row.at),
     badge(row),
     h("span.deed", deed(row)),
@@ -100,12 +112,19 @@ export function waiting(words = "Loading…") {
   return h(".empty.waiting", h("span.spinner"), h("p", about));
 }
 
+let copied = null;
+
 export function copyable(text) {
   const copy = async ({ currentTarget }) => {
-    await navigator.clipboard.writeText(text);
-    currentTarget.textContent = "Copied";
+    const say = (words) => (currentTarget.textContent = words);
+    copied?.reset();
+    const reset = () => (clearTimeout(timer), say("Copy"), (copied = null));
+    const timer = setTimeout(reset, COPIED_MS);
+    copied = { text, reset, words: "Copied" };
+    await navigator.clipboard.writeText(text).catch(() => (copied.words = "Can't copy"));
+    say(copied?.words ?? "Copy");
   };
-  return h(".copyable", h("code", text), button("small", copy, "Copy"));
+  return h(".copyable", h("code", text), button("small", copy, copied?.text === text ? copied.words : "Copy"));
 }
 
 export function facts(...pairs) {

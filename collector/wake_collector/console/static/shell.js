@@ -3,7 +3,7 @@
 import { state } from "./api.js";
 import { h } from "./dom.js";
 import { icon } from "./icons.js";
-import { confirmHalt } from "./orders.js";
+import { confirmHalt, isUnconfirmed } from "./orders.js";
 import { button, link, notice, number, prose } from "./parts.js";
 import { LISTED } from "./views.js";
 import { verdict } from "./views/log.js";
@@ -54,13 +54,13 @@ const light = (name, tone, word) => h(".light", h("i.dot", { class: tone }), nam
 const isGatewayDown = () => !state.brake.gateway.value?.url;
 const problems = (answer) => prose(answer.problem ?? answer.value.problems.join("; "));
 
+/** The gateway answers, but can't read the state that says what may pass. */
+const isStateLost = () => !state.brake.gateway.value.healthy && Boolean(state.brake.halts.problem);
+
 function gatewayLight() {
   if (!state.brake) return ["", "unknown"];
-  return isGatewayDown()
-    ? ["bad", "down"]
-    : state.brake.gateway.value.healthy
-      ? ["good", "healthy"]
-      : ["warn", "unhealthy"];
+  if (isGatewayDown()) return ["bad", "down"];
+  return state.brake.gateway.value.healthy ? ["good", "healthy"] : [isStateLost() ? "bad" : "warn", "unhealthy"];
 }
 
 function collectorLight() {
@@ -75,27 +75,37 @@ export function banners() {
       "bad",
       "warning",
       "The console is closed.",
-      prose("what you see may be stale, and halts stand as they were. Run `wake ui` for a new link"),
+      prose("What you see may be stale, and halts stand as they were. Run `wake ui` for a new link."),
     );
   }
   const log = verdict();
-  return [
-    log.tone === "bad" &&
-      notice("bad", "damaged", `${log.title}.`, h("a", { href: link("log") }, "See what was found")),
-    brake && healthBanner(brake),
-    brake?.halts.value?.some((halt) => halt.fleet) &&
-      notice("bad", "brake", "The whole fleet is halted.", h("a", { href: link("brake") }, "See the halt")),
-  ];
+  const seeLog = h("a", { href: link("log") }, "See what was found");
+  const all = [
+    (log.tone === "bad" || log.tone === "warn") && [log.tone, "damaged", `${log.title}.`, seeLog],
+    brake && gatewayBanner(brake),
+    brake && fleetBanner(brake.halts.value?.filter((halt) => halt.fleet) ?? []),
+    brake &&
+      !brake.collector.value?.healthy && [
+        "warn",
+        "warning",
+        "The collector is down, so new events are not shown.",
+        problems(brake.collector),
+      ],
+  ].filter(Boolean);
+  return ["bad", "warn"].flatMap((worst) => all.filter(([tone]) => tone === worst)).map((each) => notice(...each));
 }
 
-function healthBanner({ gateway, collector }) {
+function gatewayBanner({ gateway }) {
   if (isGatewayDown()) {
-    return notice("bad", "warning", "The gateway can't be reached, so you can't halt or lift here.", problems(gateway));
+    return ["bad", "warning", "The gateway can't be reached, so you can't halt or lift here.", problems(gateway)];
   }
-  if (!collector.value?.healthy) {
-    return notice("warn", "warning", "The collector is down, so new events are not shown.", problems(collector));
-  }
-  return !gateway.value.healthy && notice("warn", "warning", "The gateway is not healthy.", problems(gateway));
+  if (isStateLost()) return ["bad", "warning", "The gateway can't read the brake's state.", problems(gateway)];
+  return !gateway.value.healthy && ["warn", "warning", "The gateway is not healthy.", problems(gateway)];
+}
+
+function fleetBanner(halts) {
+  const title = halts.every(isUnconfirmed) ? "The halt of the whole fleet is NOT confirmed." : "The whole fleet is halted.";
+  return halts.length > 0 && ["bad", "brake", title, h("a", { href: link("brake") }, "See the halt")];
 }
 
 function switchTheme() {

@@ -13,40 +13,53 @@ const PIXELS_A_CHARACTER = 0.3;
 /**
  * `marks` are the passages to mark, as sorted [start, end] pairs that don't overlap. Long text opens as an excerpt at
  * the first. It keeps its own state, so `put` it on the page once: `patch` would undo that.
+ * The element's `showMark(at)` gives that mark's element, for a caller that steps through several texts itself.
  */
-export function textView(text, marks = []) {
-  if (excerptEnd(text, 0) === text.length) return h("span.text", marked(text, marks, 0, text.length));
-  const [body, position] = [h(""), h("span.faint", { "aria-live": "polite" })];
-  const toggle = button("small", () => draw(!whole));
-  const stepper = (by, label, name) =>
-    h("button.button.small.square", { "aria-label": label, title: label, onclick: () => step(by) }, icon(name));
-  const steppers = marks.length > 1 && [stepper(-1, "Previous mark", "up"), stepper(1, "Next mark", "down")];
+export function textView(text, marks = [], hasStepper = true) {
+  const isShort = excerptEnd(text, 0) === text.length;
+  const body = isShort ? h("span.text", marked(text, marks, 0, text.length)) : h("");
   let [current, whole] = [0, null];
+
+  function showMark(at) {
+    current = at;
+    if (whole) whole.fill(marks[at][0]);
+    else if (!isShort) put(body, excerpt(text, marks, marks[at][0]));
+    for (const mark of body.querySelectorAll("mark")) mark.classList.toggle("current", mark.dataset.at === String(at));
+    const mark = body.querySelector("mark.current");
+    whole?.reveal(mark);
+    return mark;
+  }
 
   function draw(isWhole) {
     whole?.stop();
     whole = isWhole ? scroller(text, marks) : null;
     put(body, whole?.element ?? excerpt(text, marks, marks[current]?.[0] ?? 0));
     put(toggle, whole ? "Collapse" : `Show all ${counted(text.length, "character")}`);
-    point();
+    if (marks.length && (hasStepper || whole)) showMark(current);
   }
 
-  function step(by) {
-    current = (current + by + marks.length) % marks.length;
-    if (whole) point();
-    else draw(false);
-  }
-
-  function point() {
-    if (!marks.length) return;
-    put(position, `Mark ${number(current + 1)} of ${number(marks.length)}`);
-    whole?.fill(marks[current][0]);
-    for (const mark of body.querySelectorAll("mark")) mark.classList.toggle("current", mark.dataset.at == current);
-    whole?.reveal(body.querySelector("mark.current"));
-  }
-
+  if (isShort) return Object.assign(body, { showMark });
+  const toggle = button("small", () => draw(!whole));
   draw(false);
-  return h(".text.long", h(".text-tools", toggle, marks.length > 0 && [position, steppers]), body);
+  const stepper = hasStepper && marks.length > 0 && markStepper(() => marks.length, showMark).element;
+  return Object.assign(h(".text.long", h(".text-tools", toggle, stepper), body), { showMark });
+}
+
+/** Next and previous among `count()` marks. Its buttons call `show(at, by)`, and `move(by)` only renumbers. */
+export function markStepper(count, show) {
+  const position = h("span.faint", { "aria-live": "polite" });
+  let current = 0;
+
+  function move(by) {
+    current = (current + by + count()) % count() || 0;
+    put(position, `Mark ${number(current + 1)} of ${number(count())}`);
+    return current;
+  }
+
+  const step = (by, label, name) =>
+    h("button.button.small.square", { "aria-label": label, title: label, onclick: () => show(move(by), by) }, icon(name));
+  move(0);
+  return { element: h("span.stepper", position, step(-1, "Previous mark", "up"), step(1, "Next mark", "down")), move };
 }
 
 /** `at`, or the place before it if that would split a surrogate pair. */

@@ -103,6 +103,9 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True):
     """Includes its sub-agents, and the messages that it sent."""
     tool: str | None = None
     """Exact, or ending in *."""
+    agents: tuple[str, ...] | None = None
+    tools: tuple[str, ...] | None = None
+    """Any of these exact names."""
     kinds: tuple[str, ...] = ()
     trace: str | None = None
     since_ns: int | None = None
@@ -210,6 +213,11 @@ def _conditions(wanted: Filter) -> Iterator[tuple[str, tuple[object, ...]]]:
         yield f"({under.format('agent')} OR {under.format('actor')})", names * 2
     if wanted.tool is not None:
         yield "+kind IN ('tool_call', 'denied') AND name BETWEEN ? AND ?", matching(wanted.tool)
+    among = "IN (SELECT value FROM json_each(?))"
+    if wanted.agents is not None:
+        yield f"(agent {among} OR actor {among})", (as_list(wanted.agents),) * 2
+    if wanted.tools is not None:
+        yield f"+kind IN ('tool_call', 'denied') AND name {among}", (as_list(wanted.tools),)
     if wanted.kinds:
         yield f"kind IN ({', '.join('?' * len(wanted.kinds))})", wanted.kinds
     if wanted.trace is not None:

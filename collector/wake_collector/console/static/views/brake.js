@@ -1,23 +1,58 @@
-import { onState, state } from "../api.js";
-import { h, patch } from "../dom.js";
+import { changes, onState, state } from "../api.js";
+import { h, isPointedAt, patch, put } from "../dom.js";
 import { icon } from "../icons.js";
-import { confirmHalt, confirmLift, scopeChips, scopeOf } from "../orders.js";
-import { ago, button, card, empty, heading, link, moment, notice, number, pill, prose, span, waiting } from "../parts.js";
+import { confirmHalt, confirmLift, isUnconfirmed, scopeChips, scopeOf } from "../orders.js";
+import {
+  ago,
+  button,
+  card,
+  copyable,
+  empty,
+  heading,
+  link,
+  moment,
+  notice,
+  number,
+  pill,
+  prose,
+  span,
+  waiting,
+} from "../parts.js";
 
 const MOST_SHOWN = 200;
-const TONES = { active: "good", done: "info", expired: "warn" };
+const TONES = { active: "good", spent: "bad", done: "warn", expired: "bad" };
+const REFUSES = {
+  spent: "A budget is spent, so the calls that it counts are refused.",
+  done: "Its goal is met, so its agents' tool calls and new messages are refused.",
+  expired: "It has expired, so every call of its agents is refused.",
+};
 
 export function brakeView(root, query, signal) {
-  onState(() => {
+  const [top, lists] = [h(""), h(".stack")];
+  let [drawn, hasOrdered] = [null, false];
+  put(root, top, lists);
+  changes.addEventListener("order", () => (hasOrdered = true), { signal });
+  lists.onpointerout = () => top.querySelector(".pill") && draw();
+  onState(draw, signal);
+
+  function draw() {
     const { halts, quarantines, charters } = state.brake ?? {};
+    const ids = String([halts, quarantines, charters].map((answer) => answer?.value?.map((each) => each.id)));
+    // No Lift may move from under the pointer, but for a change that the operator made.
+    const isHeld = ids !== drawn && !hasOrdered && [...lists.querySelectorAll(".order .button")].some(isPointedAt);
     patch(
-      root,
+      top,
       heading(
         "Brake",
-        "What is in force at the gateway now.",
+        isHeld ? pill("warn", "Changed: move the pointer to see") : "What is in force at the gateway now.",
         h("a.button", { href: link("events", { kind: "brake" }) }, "History"),
         button("danger solid", () => confirmHalt(), icon("brake"), "New halt"),
       ),
+    );
+    if (isHeld) return;
+    [drawn, hasOrdered] = [ids, hasOrdered && ids === drawn];
+    patch(
+      lists,
       section(
         "Halts",
         halts,
@@ -47,7 +82,7 @@ export function brakeView(root, query, signal) {
         ),
       ),
     );
-  }, signal);
+  }
 }
 
 function section(title, answer, draw, nothing) {
@@ -81,15 +116,23 @@ function standing(order) {
     h(
       ".words",
       unenforced && notice("warn", "warning", `${unenforced}.`),
+      !unenforced && isUnconfirmed(order) && unconfirmed(order),
       scopeChips(scopeOf(order)),
       order.reason && h("p", order.reason),
       byline(order),
     ),
-    button("", () => confirmLift(order), "Lift"),
+    button("", () => confirmLift(order), order.fleet ? "Lift for the whole fleet" : "Lift"),
   );
 }
 
-function charter({ id, state: stage, used, progress, charter: terms }) {
+function unconfirmed({ id }) {
+  const why = h("a", { href: link("events", { kind: "brake", search: id }) }, "See by whom");
+  return notice("warn", "warning", "It stands, but was NOT confirmed.", why);
+}
+
+function charter({ id, state: reported, used, progress, charter: terms }) {
+  const isSpent = terms.budget.some((budget, at) => used[at] >= allowed(budget));
+  const stage = reported === "active" && isSpent ? "spent" : reported;
   const left = terms.expires - Date.now() / 1000;
   return h(
     "article.order",
@@ -98,6 +141,10 @@ function charter({ id, state: stage, used, progress, charter: terms }) {
     h(
       ".words",
       h(".chips", h("h3", id), pill(TONES[stage], stage), scopeChips(scopeOf(terms))),
+      stage !== "active" && [
+        notice(TONES[stage], "warning", REFUSES[stage], "That lasts until the charter is ended or replaced."),
+        copyable(`wake charter end ${id}`),
+      ],
       terms.reason && h("p", terms.reason),
       h(
         ".meters",
@@ -115,7 +162,7 @@ function charter({ id, state: stage, used, progress, charter: terms }) {
       byline(terms),
     ),
     terms.expires &&
-      h("span.faint", { title: moment(terms.expires) }, left > 0 ? `${span(left)} left` : `ended ${span(-left)} ago`),
+      h("span.faint", { title: moment(terms.expires) }, left > 0 ? `${span(left)} left` : `expired ${span(-left)} ago`),
   );
 }
 

@@ -11,13 +11,14 @@ import {
   failure,
   heading,
   link,
+  notice,
   number,
   pill,
   shortRef,
   tile,
   waiting,
 } from "../parts.js";
-import { checkButton } from "./log.js";
+import { checkButton, verdict as logVerdict } from "./log.js";
 
 const MOST_HALTS = 100;
 const MOST_REFS = 8;
@@ -46,6 +47,14 @@ export function findingsView(root, query, signal) {
 
 function body(log) {
   const last = log?.audit.last;
+  const { tone, title, about } = logVerdict();
+  // What an audit found before the damage, or in spite of it, clears nothing.
+  if (tone === "bad") {
+    return [
+      notice("bad", "damaged", `${title}, so no audit can clear it.`, about),
+      last?.findings > 0 && card("Findings", null, last.report.findings.map(finding)),
+    ];
+  }
   if (!last) {
     const unasked = empty(
       "findings",
@@ -96,7 +105,7 @@ function finding({ check, message, at_ns, events }) {
   const refs = events.slice(0, MOST_REFS).map((id) => h("a.chip", { href: link("event", { id }) }, shortRef(id)));
   return h(
     "article.order",
-    h("span.badge", { class: check === "halt" ? "denied" : "brake" }, icon("warning")),
+    h("span.badge", { class: ["halt", "tampered"].includes(check) ? "denied" : "brake" }, icon("warning")),
     h(".words", h("h3", CHECKS[check] ?? check), h("p", message), h(".chips", refs)),
     h("span.faint", clock(at_ns / 1e9)),
   );
@@ -106,6 +115,7 @@ function halt(each) {
   const period = [clock(each.from_ns / 1e9), each.until_ns ? [" to ", clock(each.until_ns / 1e9)] : " until now"];
   return h(
     "article.order",
+    { "data-key": each.id },
     h("span.badge", { class: each.passed ? "denied" : "tool_listing" }, icon("brake")),
     h(
       ".words",
@@ -122,13 +132,14 @@ function halt(each) {
   );
 }
 
-function held({ passed, passed_unconfirmed, unsettled }) {
-  return !(passed || passed_unconfirmed || unsettled);
+function held({ confirmed, passed, passed_unconfirmed, unsettled }) {
+  return confirmed && !(passed || passed_unconfirmed || unsettled);
 }
 
-function verdict({ passed, passed_unconfirmed, unsettled }) {
+function verdict({ confirmed, passed, passed_unconfirmed, unsettled }) {
   if (passed || passed_unconfirmed) {
     return pill(passed ? "bad" : "warn", `${counted(passed + passed_unconfirmed, "call")} passed`);
   }
+  if (!confirmed) return pill("warn", "Not confirmed");
   return unsettled ? pill("warn", `${counted(unsettled, "call")} too new to judge`) : pill("good", "Held");
 }

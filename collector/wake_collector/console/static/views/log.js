@@ -9,12 +9,12 @@ export function verdict() {
   const say = (tone, word, title, about) => ({ tone, word, title, about });
   if (!log) return say("", "unknown", "Unknown", "The console has not heard from wake ui.");
   const { report, error, finished, size } = log.verify.last ?? {};
-  if (log.is_damaged || report?.tampered) {
+  if (log.damage || report?.tampered) {
     return say(
       "bad",
       "tampered",
       "The log was tampered with",
-      prose(log.problem ?? "what is stored is not what the log's key signed"),
+      prose(log.damage ?? "What is stored is not what the log's key signed."),
     );
   }
   if (log.problem) return say("warn", "unreadable", "The log can't be read", prose(log.problem));
@@ -29,7 +29,7 @@ export function verdict() {
   if (!log.size && !report?.size)
     return say("", "empty", "The log is empty", "It is verified as soon as it holds an event.");
   if (error && size) return say("warn", "unchecked", "The log could not be verified", prose(error));
-  if (!report?.size)
+  if (!report?.size || (log.is_in_doubt && log.size >= report.size))
     return say("", "verifying", "Verifying…", `Checking ${counted(log.size, "entry", "entries")} in the background.`);
   if (log.size < report.size)
     return say(
@@ -74,7 +74,8 @@ export function logView(root, query, signal) {
         h("span.badge", icon(tone === "good" ? "log" : tone ? "damaged" : "clock")),
         h("", h("h2", title), h("p", about)),
       ),
-      report && details(report),
+      // A run that saw no damage says nothing of the log as it is now.
+      report && !(report.ok && tone === "bad") && details(report),
       card(
         "Check it without this console",
         null,
@@ -88,15 +89,21 @@ export function logView(root, query, signal) {
   }, signal);
 }
 
+/** Each entry is counted in one tile. Damage to a file takes all the entries in it. */
+function counts({ size, valid, tampered, unverified, invalid, payload_files }) {
+  const damage = tampered ? `${counted(tampered, "fault")} found` : "changed since signing";
+  return h(
+    ".tiles",
+    tile("Valid events", number(valid), `of ${number(size)}, with ${counted(payload_files, "payload file")}`),
+    tile("Tampered", number(size - valid - unverified - invalid), damage, tampered > 0 && "bad"),
+    tile("Unverified", number(unverified), "not by the trusted keys", unverified > 0 && "bad"),
+    tile("Logged as invalid", number(invalid), "kept as evidence", invalid > 0 && "warn"),
+  );
+}
+
 function details(report) {
   return [
-    h(
-      ".tiles",
-      tile("Valid events", number(report.valid), `with ${counted(report.payload_files, "payload file")}`),
-      tile("Tampered", number(report.tampered), "changed since signing", report.tampered > 0 && "bad"),
-      tile("Unverified", number(report.unverified), "not by the trusted keys", report.unverified > 0 && "bad"),
-      tile("Logged as invalid", number(report.invalid), "kept as evidence", report.invalid > 0 && "warn"),
-    ),
+    report.checkpoint && counts(report),
     report.findings.length > 0 && card("What was found", null, report.findings.map(finding)),
     card(
       "Checkpoint",
