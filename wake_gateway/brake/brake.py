@@ -111,7 +111,6 @@ class Brake:
 
     async def stop(self) -> None:
         """Cuts whatever is still in progress, since no halt could reach it afterwards."""
-        await self.aws.stop()
         await self._background.stop(
             self.journal.save_halts,
             self.journal.settle,
@@ -121,6 +120,7 @@ class Brake:
         )
         for halt in self.replica.unsaved.values():
             logger.warning("The halt %s on %s was never stored, so it ends here. Halt again.", halt.id, halt.scope)
+        await self.aws.stop()
         await self.replica.resign()
         await self.notices.stop()
         self.store.close()

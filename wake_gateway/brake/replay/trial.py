@@ -17,13 +17,14 @@ from wake_gateway.brake.policy.rules import RuleSet
 from wake_gateway.brake.policy.snapshot import PolicySnapshot
 from wake_gateway.brake.policy.verdict import ALLOWED, Call, Verdict
 from wake_gateway.brake.replay.calls import KINDS, CallReader, NotKept
+from wake_gateway.brake.replay.limits import TriedLimits
 from wake_gateway.brake.replay.local_calls import UnjudgedCalls
 from wake_gateway.brake.replay.origins import origins_by_event
 from wake_gateway.brake.tools.lists import ToolLists
 from wake_gateway.config.file import Config, Settings
 from wake_gateway.config.toml import convert, expand_variables, read_table
 
-_TRIED = ("rules", "flow", "agents")
+_TRIED = ("rules", "flow", "agents", "limits", "prices")
 
 
 class Fired(msgspec.Struct, frozen=True, gc=False):
@@ -53,16 +54,19 @@ class Trial(msgspec.Struct):
 
 
 def with_rules_from(path: Path, config: Config) -> Config:
-    """The file may be a whole wake.toml, of which only the rules and tool lists count. Raises ConfigError."""
+    """Of a whole wake.toml, only the rules, limits, prices and tool lists count. Raises ConfigError."""
     table = read_table(path)
     given = {key: value for key, value in table.items() if key in _TRIED or not hasattr(Settings, key)}
-    # Only their names matter, to catch a misspelt one.
-    names = [*config.routes, *(own if isinstance(own := table.get("routes"), dict) else ())]
-    routes = {name: {"kind": "mcp", "upstream": "http://localhost"} for name in names}
+    # Only their names and kinds matter, to catch a wrong one.
+    own = own if isinstance(own := table.get("routes"), dict) else {}
+    kinds = {name: each.get("kind", "mcp") if isinstance(each, dict) else "mcp" for name, each in own.items()}
+    kinds |= {name: each.kind for name, each in config.routes.items()}
+    routes = {name: {"kind": kind, "upstream": "http://localhost"} for name, kind in kinds.items()}
     tried = convert(expand_variables(given, str(path)) | {"routes": routes}, Settings, str(path), path.parent)
     flow = tried.flow if "window" in table.get("flow", ()) else replace(tried.flow, window=config.flow.window)
     lists = {name: each.tools for name, each in tried.agents.items()}
     agents = {name: replace(each, tools=lists.get(name)) for name, each in (tried.agents | config.agents).items()}
+    config = replace(config, limits=tried.limits, prices=config.prices | tried.prices)
     return replace(config, agents=agents, rules=tried.rules, flow=flow, routes=tried.routes | config.routes)
 
 
@@ -74,11 +78,12 @@ def try_rules(index: Index, config: Config, since_ns: int | None) -> Trial:
         logged = index.scan(Filter(before=size))
         origins = origins_by_event(logged, read_payload, config.flow.window.seconds, config.agents)
     reader, trial = CallReader(config.routes, read_payload), Trial()
-    judge = _Judge(rules, lists := ToolLists(config), reader)
+    limits = TriedLimits(config, reader.with_arguments) if config.limits else None
+    judge = _Judge(rules, lists := ToolLists(config), reader, limits)
     listings = index.scan(Filter(kinds=(events.TOOL_LISTING,))) if judge.local_patterns else ()
     unjudged = UnjudgedCalls(listings, judge.local_patterns, lists, read_payload)
 
-    def try_each(event: IndexedEvent, requests: Callable[[IndexedEvent], list[list[Call]]]) -> None:
+    def try_each(event: IndexedEvent, requests: Callable[[IndexedEvent], list[list[Call]]], trial: Trial) -> None:
         try:
             verdicts = [
                 (calls[0], judge.verdict(event, calls, origins.get(event.index, ())))
@@ -95,21 +100,24 @@ def try_rules(index: Index, config: Config, since_ns: int | None) -> Trial:
                 trial.events.append(fired := _fired(event, call, verdict))
                 setattr(trial, fired.verdict, getattr(trial, fired.verdict) + 1)
 
-    for event in index.scan(Filter(since_ns=since_ns, before=size)):
+    # Earlier calls count against limits too, but are not reported.
+    start_ns = since_ns - limits.lookback_ns if since_ns and limits else since_ns
+    for event in index.scan(Filter(since_ns=start_ns, before=size)):
+        counted_in = Trial() if since_ns and event.start_ns < since_ns else trial
         if event.kind in KINDS:
-            try_each(event, lambda each: [reader.calls(each)])
+            try_each(event, lambda each: [reader.calls(each)], counted_in)
         if judge.local_patterns and event.kind == events.MODEL_CALL:
-            try_each(event, lambda each: [[call] for call in unjudged.calls(each)])
+            try_each(event, lambda each: [[call] for call in unjudged.calls(each)], counted_in)
     return trial
 
 
 class _Judge:
     """Reads of a payload only what the rules need."""
 
-    def __init__(self, rules: RuleSet, lists: ToolLists, reader: CallReader) -> None:
-        self._lists = lists
+    def __init__(self, rules: RuleSet, lists: ToolLists, reader: CallReader, limits: TriedLimits | None) -> None:
+        self._lists, self._limits = lists, limits
         self._snapshot, self._reader = PolicySnapshot((), rules), reader
-        self.local_patterns = self._snapshot.local_patterns
+        self.local_patterns = self._snapshot.local_patterns.union(limits.local_patterns if limits else ())
         self._prefixes = [prefix for rule in rules.written for prefix in rule.path_prefixes or ()]
         self._reading = {rule for rule in rules.call_rules if "args" in rule.reads}
         self._flow_reading = sum(1 << place for place, rule in enumerate(rules.flow_rules) if "args" in rule.reads)
@@ -128,7 +136,10 @@ class _Judge:
             match = self._snapshot.match(each)
             if match.rules & self._flow_reading or not self._reading.isdisjoint(match.call_rules):
                 calls[place] = self._reader.with_arguments(event, each)
-        return evaluate(calls, self._snapshot, {call.caller: origins}, 0)
+        verdict = evaluate(calls, self._snapshot, {call.caller: origins}, 0)
+        if self._limits and not (verdict.denial or verdict.asked) and (denial := self._limits.denial(event, calls)):
+            return Verdict(denial)
+        return verdict
 
 
 def _fired(event: IndexedEvent, call: Call, verdict: Verdict) -> Fired:

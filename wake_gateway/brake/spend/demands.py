@@ -9,10 +9,13 @@ from typing import Any
 import msgspec
 
 from wake.schema import events
+from wake_collector.content.models.api import Asked, Use
+from wake_collector.content.models.registry import Endpoint
 from wake_collector.content.models.usage import Usage, count
 from wake_gateway.protocols import jsontext
 from wake_gateway.protocols.contexts import ModelContext
 
+COUNTED_USES = (Use.CHAT, Use.COMPLETION, Use.EMBEDDING)
 TOKENS_PER_PICTURE = 6000
 TOOL_PROMPT_TOKENS = 1000
 """For the instructions that a provider adds to a request that has tools."""
@@ -62,6 +65,17 @@ class Demand(msgspec.Struct, frozen=True):
 
 class EstimatedUsage(Usage):
     """Usage that is wholly or partly Wake's estimate."""
+
+
+def of_request(endpoint: Endpoint, model: str | None, asked: Asked, context: ModelContext) -> Demand | None:
+    """None for a request that uses no tokens."""
+    if endpoint.use not in COUNTED_USES:
+        return None
+    members, has_more = context.members, bool(asked.ids or asked.tools or asked.sources)
+    cap = 0 if endpoint.use is Use.EMBEDDING else output_cap(endpoint.api.name, members)
+    fallbacks = tuple((each.model or "", each.max_tokens or cap) for each in asked.fallbacks) if asked.fallbacks else ()
+    most = most_input(context.body, members)
+    return Demand(endpoint.provider, model or "", most, cap, replies(members), has_more, fallbacks, context)
 
 
 def of_unknown_api(provider: str, body: bytes) -> Demand | None:

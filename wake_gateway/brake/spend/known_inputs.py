@@ -10,6 +10,7 @@ from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.spend.demands import most_input
 from wake_gateway.protocols.contexts import ModelContext
 
+MAX_KNOWN_TURNS = 20_000
 MAX_NEW_MESSAGES = 31
 MARGIN_TOKENS = 100
 """A provider's template may differ a little between two calls, as when it holds the date."""

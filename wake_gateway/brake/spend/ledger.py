@@ -116,14 +116,15 @@ def _take(
         counted = connection.execute("SELECT used FROM wake_counts WHERE serial = ? AND key = ?", row).fetchall()
         used = counted[0][0] if counted else 0
     else:
-        row = serial, f"{_key(_slot_end(now, account.per) + account.per)} used"
+        row = serial, f"{_key(counted_until(now, account.per))} used"
         used = sum(amount for _, amount in slots)
     if (excess := used + charge.amount - account.allowed) > 0:
         reserved = min(sum(amount for key, amount in rows if key.endswith("open")), used)
-        return Shortfall(account, charge.amount, used, _room_at(slots, excess), excess <= reserved)
+        ends = ((int(key.split()[0]) / 1000, amount) for key, amount in slots)
+        return Shortfall(account, charge.amount, used, room_at(ends, excess), excess <= reserved)
     amount = charge.amount + min(charge.spare, -excess)
     lasts = 2 * BLOCK_SECONDS if charge.is_final else OPEN_SECONDS
-    open_row, block = (serial, f"{_key(_slot_end(now, lasts) + lasts)} open"), None
+    open_row, block = (serial, f"{_key(counted_until(now, lasts))} open"), None
     ahead = (account.allowed - used - amount) // BLOCK_SHARE if is_busy else 0
     if ahead > amount:
         # A call that came after the slot's end would count for less than the period.
@@ -135,11 +136,16 @@ def _take(
     return Entry(account, amount, row, None if charge.is_final else open_row), block
 
 
-def _room_at(slots: Iterable[tuple[str, int]], excess: int) -> float | None:
-    for key, amount in slots:
+def room_at(slots: Iterable[tuple[float, int]], excess: int) -> float | None:
+    """When `excess` has left the period. Each slot is the time at which an amount leaves, the earliest first."""
+    for until, amount in slots:
         if (excess := excess - amount) <= 0:
-            return int(key.split()[0]) / 1000
+            return until
     return None
+
+
+def counted_until(now: float, period: float) -> float:
+    return _slot_end(now, period) + period
 
 
 def _slot_end(now: float, period: float) -> float:

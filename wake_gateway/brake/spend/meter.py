@@ -14,30 +14,22 @@ from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.notices.notifier import Notifier
 from wake_gateway.brake.policy.charters import CompiledCharter
 from wake_gateway.brake.policy.verdict import Call, Denial, Reserved
+from wake_gateway.brake.spend import costs
 from wake_gateway.brake.spend.accounts import Accounts
-from wake_gateway.brake.spend.demands import Demand, EstimatedUsage, by_model
-from wake_gateway.brake.spend.known_inputs import Conversation, KnownInputs, Turn
+from wake_gateway.brake.spend.demands import Demand
+from wake_gateway.brake.spend.known_inputs import MAX_KNOWN_TURNS, KnownInputs, Turn
 from wake_gateway.brake.spend.ledger import Entry
 from wake_gateway.brake.spend.limits import Account, Charge, Limits, Shortfall, charter_accounts
-from wake_gateway.brake.spend.prices import MAX_MODEL_LENGTH, Prices, load_library
+from wake_gateway.brake.spend.prices import Prices, load_library
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.store import Store
 from wake_gateway.config.file import Config
 from wake_gateway.config.policies.spend import Unit
-from wake_gateway.protocols.contexts import ModelContext
 
 WAIT_SECONDS = 5.0
 """How long a call waits for room that calls in progress may give back, while none of them ends."""
 MAX_WAIT_SECONDS = 45.0
-LONG_INPUT_TOKENS = 4096
-LARGE_SHARE = 100
-"""A long context is worth a closer bound when this many calls like it wouldn't fit in the limit."""
-MAX_KNOWN_TURNS = 20_000
 RETRY_SECONDS = 0.05
-UNSEEN_INPUT_TOKENS = 200_000
-"""Reserved, as far as there is room, for input that a provider adds to a request."""
-MAX_SETTLED = 10**16
-"""Whatever a provider claims, sums must fit the store's integers."""
 
 type ReadDemand = Callable[[], Demand | None]
 type _Charges = Callable[[], Sequence[Charge]]
@@ -92,25 +84,19 @@ class Meter:
             await asyncio.to_thread(load_library)
         charges: list[Charge] = []
         for account in accounts:
-            if isinstance(charge := _worst_case(account, demand, prices), Denial):
+            if isinstance(charge := costs.worst_case(account, demand, prices), Denial):
                 return self._told(account, charge)
             charges.append(charge)
         if not charges:
             return None
         turn: Turn | None = None
         wanted: _Charges = charges.copy
-        if (context := _long_context(demand, charges)) is not None:
-            conversation = Conversation(f"{calls[0].caller.name} {calls[0].path}", context)
-            turn, wanted = conversation.turn, partial(self._lowered, charges, demand, conversation)
+        if conversation := costs.conversation_of(calls[0], demand, charges):
+            turn, wanted = conversation.turn, partial(costs.lowered, charges, demand, prices, conversation, self._known)
         taken = self.accounts.draw(wanted(), now := time()) or await self._take(wanted)
         if isinstance(taken, Denial):
             return taken
         return _Reserved(self.accounts, taken, replace(demand, context=None), prices, now, self._known, turn)
-
-    def _lowered(self, charges: list[Charge], demand: Demand, conversation: Conversation) -> list[Charge]:
-        closer = replace(demand, input=min(demand.input, conversation.most_input(self._known) or demand.input))
-        found = (_worst_case(charge.account, closer, self._prices) for charge in charges)
-        return [new if isinstance(new, Charge) else old for new, old in zip(found, charges, strict=True)]
 
     async def _take(self, charges: _Charges) -> list[Entry] | Denial:
         taken = await self.accounts.take(charges(), time())
@@ -164,69 +150,11 @@ class _Reserved(_Counted, gc=False):
     turn: Turn | None
 
     def settle(self, usage: Usage | None) -> None:
-        if self.turn and usage and usage.input and not isinstance(usage, EstimatedUsage):
-            self.known.put(self.turn, usage.input)
-        self.accounts.settle([(entry, self._cost(entry, usage)) for entry in self.entries if entry.open_row])
-
-    def _cost(self, entry: Entry, usage: Usage | None) -> int:
-        if usage is None:
-            return entry.amount
-        if entry.account.unit is Unit.TOKENS or not (usage.input or usage.output):
-            return usage.input + usage.output
-        total = 0
-        for model, used in by_model(usage):
-            # Where the reply names no model with a price, it may have been the dearest.
-            cost = self._dearest([(model, None)], used) if model else -1
-            if cost < 0 and (cost := self._dearest(self.demand.attempts, used)) < 0:
-                return entry.amount
-            total += cost
-        return min(total, MAX_SETTLED)
-
-    def _dearest(self, attempts: Iterable[tuple[str, object]], used: Usage) -> int:
-        """-1 if none of the models has a price."""
-        cost = -1
-        for model, _ in attempts:
-            if rates := self.prices.rates(self.demand.provider, model, used.input, self.since):
-                cost = max(cost, rates.cost(used))
-        return cost
-
-
-def _long_context(demand: Demand, charges: Sequence[Charge]) -> ModelContext | None:
-    """The context, if earlier turns may bound it. Fallbacks' counts are sums, and Ollama's leave out its cache."""
-    if demand.input < LONG_INPUT_TOKENS or demand.fallbacks or demand.provider == "ollama":
-        return None
-    is_large = any(not charge.is_final and charge.amount * LARGE_SHARE > charge.account.allowed for charge in charges)
-    return demand.context if is_large else None
-
-
-def _worst_case(account: Account, demand: Demand, prices: Prices) -> Charge | Denial:
-    if account.unit is Unit.CALLS:
-        return Charge(account, 1, is_final=True)
-    if isinstance(least := _worst_amount(account, demand, demand.input, prices), Denial):
-        return least
-    if not demand.has_unseen_input:
-        return Charge(account, least)
-    most = _worst_amount(account, demand, demand.input + UNSEEN_INPUT_TOKENS, prices)
-    return most if isinstance(most, Denial) else Charge(account, least, max(most - least, 0))
-
-
-def _worst_amount(account: Account, demand: Demand, tokens: int, prices: Prices) -> int | Denial:
-    """Each model that is tried may use its whole cap before it declines. Refuses one that lacks a price it needs."""
-    amount = 0
-    for model, cap in demand.attempts:
-        output = min((prices.max_output(model) if cap is None else cap) * demand.replies, MAX_SETTLED)
-        if account.unit is Unit.TOKENS:
-            amount += tokens + output
-        elif rates := prices.rates(demand.provider, model, tokens, time()):
-            amount += rates.worst_cost(Usage(tokens, output))
-        elif demand.model and not model:
-            return account.denial("a fallback that the provider chooses has no price. Name each one.", unpriced="")
-        else:
-            return _unpriced(account, model)
-    return amount
-
-
-def _unpriced(account: Account, model: str) -> Denial:
-    name = model[:MAX_MODEL_LENGTH]
-    why = f"the model {name!r} has no price" if name else "the request names no model, so it has no price"
-    return account.denial(f"{why}. Use another model, or ask the operator to add it to [prices].", unpriced=name)
+        if self.turn:
+            costs.learn(self.known, self.turn, usage)
+        settled = []
+        for entry in self.entries:
+            if entry.open_row:
+                cost = usage and costs.cost_of(usage, entry.account.unit, self.demand, self.prices, self.since)
+                settled.append((entry, entry.amount if cost is None else cost))
+        self.accounts.settle(settled)

@@ -139,7 +139,7 @@ class AgentRegistry:
             try:
                 if unsaved:
                     await self._store.run_background(self._write_callers, unsaved)
-            except StateError:
+            except (StateError, asyncio.CancelledError):
                 self._unsaved = dict(islice((unsaved | self._unsaved).items(), MAX_UNSAVED))
                 raise
 

@@ -38,7 +38,7 @@ MAX_NAMED = 32
 """Of origins and of the provider's tools, in an event's attributes."""
 TOOLS_IN_MESSAGE = 5
 _NOTHING = Asked()
-_COUNTED = (Use.CHAT, Use.COMPLETION, Use.EMBEDDING)
+_COUNTED = demands.COUNTED_USES
 
 
 class ModelHandler(ProtocolHandler):
@@ -126,16 +126,9 @@ class ModelHandler(ProtocolHandler):
         return calls
 
     def demand(self) -> demands.Demand | None:
-        endpoint, members, asked = self._endpoint, self._members, self._asked
-        if endpoint is None:
+        if self._endpoint is None:
             return demands.of_unknown_api(provider_at(self.context.route.site.host) or "", self._request)
-        if endpoint.use not in _COUNTED:
-            return None
-        cap = 0 if endpoint.use is Use.EMBEDDING else demands.output_cap(self._api.name, members)
-        most, has_more = demands.most_input(self._request, members), bool(asked.ids or asked.tools or asked.sources)
-        replies, model = demands.replies(members), self._model or ""
-        fallbacks = tuple((each.model or "", each.max_tokens or cap) for each in asked.fallbacks)
-        return demands.Demand(endpoint.provider, model, most, cap, replies, has_more, fallbacks, self._sent)
+        return demands.of_request(self._endpoint, self._model, self._asked, self._sent or ModelContext(b"", {}))
 
     @property
     def has_stored_verdicts(self) -> bool:

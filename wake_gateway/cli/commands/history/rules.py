@@ -27,14 +27,19 @@ def rules() -> None:
 @json_option
 @config_option
 def test(file: Path | None, since_ns: int | None, as_json: bool, config_path: str | None) -> None:
-    """Show what the rules in FILE, or else in wake.toml, would have refused or asked about."""
+    """Show what the rules, limits and tool lists in FILE, or else in wake.toml, would have refused or asked about."""
     from wake_gateway.brake.replay.trial import try_rules, with_rules_from
+    from wake_gateway.brake.tools.lists import NOT_ALLOWED
     from wake_gateway.config.file import load_config
     from wake_gateway.config.values import format_time
 
     config = with_rules_from(file, load_config(config_path)) if file else load_config(config_path)
-    if not (config.rules or config.flow.rules):
-        say(f"{file or config.path} has no [[rules]] and no [[flow.rules]], so nothing can fire.", error=True)
+    titles = {f"policy:{rule.id}": rule.title for rule in (*config.rules, *config.flow.rules)}
+    titles |= {f"limit:{limit.id}": f"limit {limit.id}" for limit in config.limits}
+    if any(agent.tools is not None for agent in config.agents.values()):
+        titles[NOT_ALLOWED] = "agents' tool lists"
+    if not titles:
+        say(f"{file or config.path} has no [[rules]], [[flow.rules]], [[limits]] or tool lists to try.", error=True)
     trial = try_rules(configured_index(config_path), config, since_ns)
     if as_json:
         print_json(trial)
@@ -54,8 +59,8 @@ def test(file: Path | None, since_ns: int | None, as_json: bool, config_path: st
         print_table(("Event", "Time", "Agent", "Call", "Would be", "By"), rows)
         say(f"These are the latest of {len(trial.events):,}. --json lists all.\n" * (len(trial.events) > SHOWN_CALLS))
     counts = Counter(cause for each in trial.events for cause in set(each.causes))
-    for rule in (*config.rules, *config.flow.rules):
-        say(f"{rule.title}: {counts[f'policy:{rule.id}']:,}")
+    for cause, title in titles.items():
+        say(f"{title}: {counts[cause]:,}")
     say(f"Calls: {trial.calls:,}. Refused: {trial.refused:,}. Asked: {trial.asked:,}. Reported: {trial.reported:,}.")
     if trial.unjudged:
         say(f"Not judged: {trial.unjudged:,}, since the log lacks what the rules need of them.")
