@@ -11,20 +11,20 @@ from wake_gateway.sandbox.link import PLACEHOLDER, RouteInfo
 
 PROVIDER_OF_CLIENT = {"claude": "anthropic", "codex": "openai", "gemini": "gemini"}
 
-_CLAUDE_QUIET = dict.fromkeys(("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_AUTOUPDATER"), "1")
+QUIET = dict.fromkeys(("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_AUTOUPDATER"), "1")
+"""For every command, since a script or the Claude Agent SDK may start Claude Code. Its calls home would be refused."""
+
 _CLAUDE_KEY_DIGITS = 20
 
 
-def configured(
-    command: Sequence[str], url: str, routes: Sequence[RouteInfo], *, is_confined: bool
-) -> tuple[list[str], dict[str, str]]:
-    """The command line, and the variables to add. The user's own arguments come last, so they take precedence."""
+def configured(command: Sequence[str], url: str, routes: Sequence[RouteInfo], *, is_confined: bool) -> list[str]:
+    """The command line. The user's own arguments come last, so they take precedence."""
     program, *arguments = command
     servers = {each.name: f"{url}/mcp/{each.name}" for each in routes if each.kind == "mcp"}
     if Path(program).name == "claude":
         listed = {"mcpServers": {name: {"type": "http", "url": address} for name, address in servers.items()}}
         # The first option takes every argument up to the next option, so the order matters.
-        return [program, "--mcp-config", json.dumps(listed), "--strict-mcp-config", *arguments], _CLAUDE_QUIET
+        return [program, "--mcp-config", json.dumps(listed), "--strict-mcp-config", *arguments]
     if Path(program).name == "codex":
         # Codex splits a key at its dots, whatever the quotes.
         settings: dict[str, object] = {f"mcp_servers.{name.replace('.', '_')}.url": to for name, to in servers.items()}
@@ -36,8 +36,8 @@ def configured(
             # Its own sandbox needs a user namespace, which Wake's forbids.
             settings["sandbox_mode"] = "danger-full-access"
         options = [part for key, value in settings.items() for part in ("-c", f"{key}={json.dumps(value)}")]
-        return [program, *options, *arguments], {}
-    return list(command), {}
+        return [program, *options, *arguments]
+    return list(command)
 
 
 def prepare_home(home: Path) -> None:

@@ -132,9 +132,9 @@ class Run:
     def _launch(self, process: SandboxProcess, config: Config, welcome: Welcome) -> None:
         request, view, routes = self._request, self._view, welcome.routes
         url = environment.url_at(process.ports.routes)
-        command, for_client = clients.configured(request.command, url, routes, is_confined=view is not None)
+        command = clients.configured(request.command, url, routes, is_confined=view is not None)
         home, ca_file = (HOME, CA_FILE) if view else (str(Path.home()), str(_ca_file(config)))
-        variables = for_client | self._variables | {"HOME": home, "PWD": str(Path.cwd())}
+        variables = clients.QUIET | self._variables | {"HOME": home, "PWD": str(Path.cwd())}
         variables |= environment.leading_to_wake(request.agent, process.ports, routes, ca_file) | request.variables
         process.launch(command, variables, [str(each) for each in (view.chosen if view else ()) if each.is_socket()])
 

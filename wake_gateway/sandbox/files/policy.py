@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from wake_collector.errors import WakeError
-from wake_collector.redaction.redactor import is_clean
+from wake_collector.redaction.redactor import redact_credentials
 from wake_gateway.config.toml import read_table
 from wake_gateway.sandbox.files import toolchains
 from wake_gateway.sandbox.files.view import View
@@ -69,7 +69,7 @@ def holds_secret(path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            if not is_clean(_WITH_VARIABLE.sub(b'""', file.read(MAX_CHECKED_BYTES))):
+            if redact_credentials(_WITH_VARIABLE.sub(b'""', file.read(MAX_CHECKED_BYTES))).kinds:
                 return True
         return path.suffix == ".toml" and _has_literal_header(read_table(path))
     return False
