@@ -1,6 +1,7 @@
 """A command's module loads only when it is used, so that `wake halt` starts at once."""
 
 import importlib
+import keyword
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -21,4 +22,4 @@ class LazyGroup(click.Group):
         if cmd_name not in self._modules:
             return super().get_command(ctx, cmd_name)
         module = importlib.import_module(f"{__package__}.commands.{self._modules[cmd_name]}")
-        return cast(click.Command, getattr(module, cmd_name))
+        return cast(click.Command, getattr(module, f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name))

@@ -21,6 +21,8 @@ _MODULES = {
     "status": "status",
     "reload": "status",
     "token": "token",
+    "import": "clients.importing",
+    "stdio": "clients.stdio",
     "halt": "halts",
     "lift": "halts",
     "halts": "halts",

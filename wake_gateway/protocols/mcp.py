@@ -25,7 +25,7 @@ HEADER_MISMATCH = -32020
 MAX_TASKS_FOLLOWED = 256
 
 # The member of `params` that names what each call reaches.
-_SUBJECTS = {TOOLS_CALL: "name", "resources/read": "uri", "prompts/get": "name"}
+SUBJECTS = {TOOLS_CALL: "name", "resources/read": "uri", "prompts/get": "name"}
 _TASK_METHODS = ("tasks/get", "tasks/result", "tasks/cancel", "tasks/update")
 LISTINGS = ("prompts/list", "resources/list", "resources/templates/list", TOOLS_LIST)
 # The members that each of these methods may have and still say nothing of the caller's own.
@@ -47,7 +47,7 @@ MAX_PLAIN_ERROR_BYTES = 128
 _EMPTY = frozenset(("resultType", "_meta"))
 HOUSEKEEPING = frozenset((*_PLAIN_PARAMS, "completion/complete", "resources/subscribe", "resources/unsubscribe"))
 """The methods that run no tool, and whose answers have no origin."""
-METHODS = {method.casefold(): method for method in (*_SUBJECTS, *HOUSEKEEPING, *_TASK_METHODS)}
+METHODS = {method.casefold(): method for method in (*SUBJECTS, *HOUSEKEEPING, *_TASK_METHODS)}
 ENDPOINT_PATHS = frozenset(("", "/", "/mcp", "/mcp/", "/sse", "/sse/"))
 """Where a server is looked for beneath a route: at its upstream, or at the usual paths of a whole host."""
 OWN_ENDPOINT = "/.wake/sse/"
@@ -135,7 +135,7 @@ def read_request(sent: ClientMessage, head: Head) -> McpRequest:
         return McpRequest(sent, meta=jsontext.object_at(value_of(sent.params)).get("_meta"))
     params = jsontext.members(sent.params or b"{}", f"the params of {method}", _PARAMS)
     meta = value_of(params.get("_meta"))
-    if subject := _SUBJECTS.get(method):
+    if subject := SUBJECTS.get(method):
         tool = jsonrpc.name_in(params, subject)
         _require_header(head, b"mcp-name", tool)
         is_later = "inputResponses" in params or "requestState" in params
@@ -255,7 +255,7 @@ def task_cancellation(task_id: str, meta: Any) -> bytes:
 
 def header_value(text: str) -> bytes:
     """Text as `Mcp-Name` carries it."""
-    is_plain = text.isascii() and text.isprintable()
+    is_plain = text.isascii() and text.isprintable() and text == text.strip() and not text.startswith("=?base64?")
     return text.encode() if is_plain else b"=?base64?%b?=" % base64.b64encode(text.encode())
 
 

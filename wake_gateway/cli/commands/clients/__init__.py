@@ -1,0 +1,1 @@
+"""Commands that put an MCP client behind Wake."""

@@ -1,0 +1,1 @@
+"""Turns the MCP servers in a client's file into routes, for `wake import`."""
