@@ -155,6 +155,7 @@ class _Reserved(_Counted, gc=False):
         settled = []
         for entry in self.entries:
             if entry.open_row:
-                cost = usage and costs.cost_of(usage, entry.account.unit, self.demand, self.prices, self.since)
+                unit = entry.account.unit
+                cost = costs.cost_of(usage, unit, self.demand, self.prices, self.since) if usage else None
                 settled.append((entry, entry.amount if cost is None else cost))
         self.accounts.settle(settled)
