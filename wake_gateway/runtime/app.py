@@ -7,9 +7,12 @@ import logging
 import os
 import ssl
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib.metadata import version
 from typing import Any
+
+from aiohttp import web
 
 from wake_collector.errors import WakeError
 from wake_collector.redaction import redactor
@@ -124,14 +127,22 @@ class GatewayApp:
         methods["attach_sandbox"] = self._sandboxes.attach
         control = control_app(self._brake, identity.operator, methods)
         rules = rules_app(self._brake, identity.identify)
-        served = [
-            (control, "control_listen", settings.control_listen, identity.control_context()),
-            (rules, "rules_listen", settings.rules_listen, self._tls_at(settings.rules_listen)),
-        ]
+        hurry = self._brake.replica.precedence.shorten_turns
+        await self._serve(control, "control_listen", settings.control_listen, identity.control_context(), hurry)
+        await self._serve(rules, "rules_listen", settings.rules_listen, self._tls_at(settings.rules_listen))
         if (address := settings.metrics_listen) is not None:
-            served.append((service_ports.metrics_app(), "metrics_listen", address, self._tls_at(address)))
-        for app, key, address, tls in served:
-            self._cleanup.push_async_callback((await service_ports.serve(app, f"gateway.{key}", address, tls)).cleanup)
+            await self._serve(service_ports.metrics_app(), "metrics_listen", address, self._tls_at(address))
+
+    async def _serve(
+        self,
+        app: web.Application,
+        key: str,
+        address: Address,
+        tls: ssl.SSLContext | None,
+        on_connection: Callable[[], None] | None = None,
+    ) -> None:
+        runner = await service_ports.serve(app, f"gateway.{key}", address, tls, on_connection)
+        self._cleanup.push_async_callback(runner.cleanup)
 
     def _tls_at(self, address: Address) -> ssl.SSLContext | None:
         settings = self._config.gateway

@@ -84,6 +84,8 @@ class Relay:
         exchange, incoming, inspection = self.exchange, self._incoming, self._inspection
         # A caller that is turned away at its headers keeps no connection.
         keeps_alive, incoming.keeps_alive = incoming.keeps_alive, False
+        if (precedence := self._client.gateway.brake.replica.precedence).is_on:
+            await precedence.turn()
         if inspection is not None:
             exchange.head = await inspection.request_head(exchange.head)
         await exchange.open()

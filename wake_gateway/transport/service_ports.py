@@ -3,6 +3,7 @@
 import asyncio
 import os
 import ssl
+from collections.abc import Callable
 from typing import cast
 
 from aiohttp import web
@@ -34,7 +35,13 @@ def metrics_app() -> web.Application:
     return app
 
 
-async def serve(app: web.Application, key: str, address: Address, tls: ssl.SSLContext | None) -> web.AppRunner:
+async def serve(
+    app: web.Application,
+    key: str,
+    address: Address,
+    tls: ssl.SSLContext | None,
+    on_connection: Callable[[], None] | None = None,
+) -> web.AppRunner:
     """Serves `app` until the runner's `cleanup`. `key` names the setting that gave the address."""
     silent, servers = _SilentConnections(), list[asyncio.Server]()
 
@@ -49,11 +56,15 @@ async def serve(app: web.Application, key: str, address: Address, tls: ssl.SSLCo
     )
     await runner.setup()
     handlers = cast(web.Server, runner.server)
+
+    def accept() -> _Accepted:
+        if on_connection is not None:
+            on_connection()
+        return _Accepted(handlers(), tls, silent)
+
     try:
-        accept = asyncio.get_running_loop().create_server
-        servers.append(
-            await accept(lambda: _Accepted(handlers(), tls, silent), address.host, address.port, backlog=BACKLOG)
-        )
+        loop = asyncio.get_running_loop()
+        servers.append(await loop.create_server(accept, address.host, address.port, backlog=BACKLOG))
     except OSError as error:
         await runner.cleanup()
         raise PortError(key, address, error) from None

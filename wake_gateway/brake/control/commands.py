@@ -69,8 +69,9 @@ class ControlService:
         began = time.monotonic()
         try:
             self._brake.require_state()
-            await name_checks.require_known(self._brake, () if force else halt.agents)
-            outcome = await self._put_in_force("halt", halt, wait)
+            with self._replica.precedence.hold_calls():
+                await name_checks.require_known(self._brake, () if force else halt.agents)
+                outcome = await self._put_in_force("halt", halt, wait)
         except StateError as error:
             outcome = self._hold(halt, error)
         else:

@@ -8,7 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import msgspec
 
@@ -19,6 +19,7 @@ from wake_gateway.brake.policy.directives import Charter, Halt
 from wake_gateway.brake.policy.rules import RuleSet
 from wake_gateway.brake.policy.snapshot import InForce, PolicySnapshot
 from wake_gateway.brake.policy.verdict import Denial
+from wake_gateway.brake.precedence import Precedence
 from wake_gateway.brake.state.database import StateError, StateUnavailable, Unreplicated
 from wake_gateway.brake.state.migrations import migrate
 from wake_gateway.brake.state.store import ReplicaLease, StateVersion, Store
@@ -57,6 +58,7 @@ class Replica:
         self.state = StateVersion()
         self.snapshot = PolicySnapshot([], rules)
         self.exchanges = InFlight()
+        self.precedence = Precedence()
         self.unsaved: dict[str, Halt] = {}
         """Halts that the store would not take."""
         self.storing: dict[str, Halt] = {}
@@ -94,8 +96,9 @@ class Replica:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._renewal_due - time.monotonic()):
                     await self.poll_soon.wait()
-            self.poll_soon.clear()
-            await self.catch_up()
+            with self.precedence.hold_calls() if self.poll_soon.is_set() else nullcontext():
+                self.poll_soon.clear()
+                await self.catch_up()
             # The wall clock may have jumped past the timer.
             if time.time() >= self._next_expiry:
                 self._cut_stopped()

@@ -1,0 +1,65 @@
+import asyncio
+
+import pytest
+
+from wake_gateway.brake import precedence
+from wake_gateway.brake.precedence import CALLS_PER_TURN, Precedence
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(precedence, "MAX_HOLD_SECONDS", 600)
+    monkeypatch.setattr(precedence, "SHORT_TURNS_SECONDS", 600)
+
+
+def calls(gate, count, started):
+    async def call(number):
+        await gate.turn()
+        started.append(number)
+
+    return [asyncio.create_task(call(number)) for number in range(count)]
+
+
+async def test_calls_wait_for_control_work_and_then_start_in_order_a_few_a_turn():
+    gate, started = Precedence(), []
+    with gate.hold_calls():
+        waiting = calls(gate, 20, started)
+        with gate.hold_calls():
+            await asyncio.sleep(0)
+        for _ in range(50):
+            await asyncio.sleep(0)
+        assert started == []
+    while len(started) < 20:
+        before = len(started)
+        await asyncio.sleep(0)
+        assert len(started) - before <= CALLS_PER_TURN
+    await asyncio.gather(*waiting)
+    assert started == list(range(20))
+
+
+async def test_a_slow_store_holds_calls_only_so_long(monkeypatch):
+    monkeypatch.setattr(precedence, "MAX_HOLD_SECONDS", 0.01)
+    gate, started = Precedence(), []
+    with gate.hold_calls():
+        await asyncio.wait_for(asyncio.gather(*calls(gate, 5, started)), 30)
+    assert len(started) == 5
+
+
+async def test_a_strangers_connection_holds_no_call_and_a_cancelled_one_holds_no_other():
+    gate, started = Precedence(), []
+    gate.shorten_turns()
+    first, *others = calls(gate, 5, started)
+    await asyncio.sleep(0)
+    first.cancel()
+    await asyncio.wait_for(asyncio.gather(*others), 30)
+    assert started == [1, 2, 3, 4]
+
+
+async def test_it_turns_itself_off(monkeypatch):
+    monkeypatch.setattr(precedence, "SHORT_TURNS_SECONDS", 0)
+    gate = Precedence()
+    gate.shorten_turns()
+    await gate.turn()
+    assert not gate.is_on
