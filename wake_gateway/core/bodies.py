@@ -5,7 +5,7 @@ from typing import Protocol
 from wake_gateway.core.handlers.base import ProtocolHandler
 from wake_gateway.protocols.codings import decoder_for
 from wake_gateway.protocols.http import MAX_BODY_BYTES, Fields, Refused, media_type, size_in_words, without
-from wake_gateway.protocols.sse import Splitter
+from wake_gateway.protocols.sse import Splitter, SseEvent
 
 MAX_INFLATED_CHUNK_BYTES = 16 << 20
 
@@ -43,10 +43,18 @@ class FramedBody:
     def feed(self, chunk: bytes) -> bytes:
         if self._decode is not None:
             chunk = _within_limit(self._decode(chunk, MAX_BODY_BYTES))
-        return b"".join(map(self._handler.on_event, self._splitter.feed(chunk)))
+        # Most chunks of a model's stream are one more delta, and need not even be split.
+        run = self._handler.run
+        if run and self._handler.keeps_more and not self._splitter.size and (passed := run.add(chunk)):
+            return passed
+        return b"".join(map(self._pass, self._splitter.feed(chunk)))
 
     def end(self) -> bytes:
-        return b"".join(map(self._handler.on_event, self._splitter.rest()))
+        return b"".join(map(self._pass, self._splitter.rest()))
+
+    def _pass(self, event: SseEvent) -> bytes:
+        run = self._handler.run
+        return (run.add(event.raw) if run and self._handler.keeps_more else None) or self._handler.on_event(event)
 
 
 class BufferedBody:

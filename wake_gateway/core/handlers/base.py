@@ -11,6 +11,7 @@ from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.denials import DeniedCall
 from wake_gateway.core.handlers.effects import AddOrigin, Begin, Effect, Finish
 from wake_gateway.core.routes import Outgoing
+from wake_gateway.protocols.deltas import DeltaRun
 from wake_gateway.protocols.http import ErrorReply, Fields, Problem, is_json_type, plain_error
 from wake_gateway.protocols.sse import Splitter, SseEvent, SseSplitter
 
@@ -34,6 +35,8 @@ class ProtocolHandler:
     """Set before `begin`: whether a breaker needs a `CountAnswer` for each result."""
     kept_bytes = 0
     """About how much memory the handler has spent on a stream."""
+    run: DeltaRun | None = None
+    """After `on_event`: takes the next events in its place, while they need nothing but recording."""
     keeps_more = True
     """False once the record of a download or a stream must end where it is, for lack of memory."""
 

@@ -15,6 +15,7 @@ from wake_collector.redaction.redactor import redact
 from wake_gateway.capture.events import label
 from wake_gateway.capture.payloads import Payload, body_payload, marked_truncated, value_payload
 from wake_gateway.protocols import jsontext, sse
+from wake_gateway.protocols.deltas import DeltaRun
 from wake_gateway.protocols.sse import SseEvent
 
 # These spell the text out again, token by token, where redaction can't see it.
@@ -28,7 +29,7 @@ _DATE = re.compile(r"-\d{8}$")
 class ModelReply:
     """What has come of a model's reply. It keeps about `limit` bytes of a stream."""
 
-    __slots__ = ("_body", "_limit", "_whole", "api", "header_usage", "stream")
+    __slots__ = ("_added_bytes", "_body", "_limit", "_run", "_whole", "api", "header_usage", "stream")
 
     def __init__(self, api: ModelApi, limit: int) -> None:
         self.api = api
@@ -38,10 +39,14 @@ class ModelReply:
         self._limit = limit
         self._body: Payload | None = None
         self._whole: Json | None = None
+        self._run: DeltaRun | None = None
+        self._added_bytes = 0
 
     def add_event(self, event: SseEvent) -> Iterator[Json]:
         """Yields each object that the event holds, and then adds it."""
-        name = event.name.decode("latin-1")
+        if self._run is not None:
+            self._end_run()
+        name, self._added_bytes = event.name.decode("latin-1"), 0
         for data in _texts_in(event) if event.other else (event.data,):
             if data.startswith(b"[DONE]"):
                 if self.stream is not None:
@@ -53,9 +58,21 @@ class ModelReply:
                     self.api = api_of(name, value, self.api)
                     stream = self.stream = self.api.reassembly(self._limit, jsontext.value_of)
                 yield value
+                size = stream.size
                 stream.add(name, value, data)
+                self._added_bytes = stream.size - size
                 if len(data) > jsontext.MAX_VALUES and jsontext.is_crowded(data):
                     stream.is_truncated = True
+
+    def run_after(self, event: SseEvent, passed: bytes) -> DeltaRun | None:
+        """Just after `add_event`. What is added to the run becomes part of the reply, in its place."""
+        self._run = DeltaRun.after(event, self._added_bytes, passed)
+        return self._run
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None and (joined := run.joined()) is not None:
+            list(self.add_event(joined))
 
     def add_body(self, body: bytes, *, is_whole: bool, may_be_stream: bool) -> Iterator[Json]:
         """As `add_event`. A body may turn out to be a stream's events, or an array of them."""
@@ -71,6 +88,7 @@ class ModelReply:
 
     def output(self, request: Payload) -> Payload | None:
         """Call it once, and before `usage`."""
+        self._end_run()
         part = self._body
         if self.stream is not None:
             self._whole = self.stream.output()
