@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import secrets
+from functools import partial
 
 from scripts.benchmarks.row import Row
 from scripts.benchmarks.traffic import load
-from scripts.benchmarks.traffic.proxies import Bench
+from scripts.benchmarks.traffic.proxies import Bench, side_by_side
 from tests.support.coding_sessions import Conversation
 
 MESSAGES = "/model/model/messages"
@@ -22,10 +24,8 @@ def rows(quick):
             name = f"{turns:,} turns{' with images' * bool(image_bytes)}"
             with Bench() as bench:
                 wake = bench.wake()
-                before = wake.cpu_seconds()
                 last = talk(wake.port, MESSAGES, wake.token, turns, image_bytes)[-1] / 1e6
                 wake.settle(b"", turns)
-                cost = wake.cpu_seconds() - before
                 wake.stack.wake("log", "verify")
                 log, blocks = sizes_under(wake.stack.home / "log")
                 yield Row(f"{name}: the log", log / 1e6, "MB", last, "the last context", at_most=3)
@@ -34,10 +34,21 @@ def rows(quick):
                     yield Row(f"{name}: the log for a turn", log / turns, "B", per_turn, "at a tenth", at_most=1.2)
                     continue
                 per_turn, bare = log / turns, bench.mitmdump()
-                before = bare.cpu_seconds()
-                talk(bare.port, "/model/1024", "none", turns, image_bytes)
-                yield Row(f"{name}: gateway CPU", cost, "s", bare.cpu_seconds() - before, "bare mitmdump")
+                cost, baseline = side_by_side(
+                    1 if quick else 3,
+                    partial(cpu_for, wake, MESSAGES, wake.token, turns, image_bytes),
+                    partial(cpu_for, bare, "/model/1024", "none", turns, image_bytes),
+                )
+                yield Row(f"{name}: gateway CPU", cost, "s", baseline, "bare mitmdump", at_most=0.5)
                 yield spool_row(name, bench.wake(), turns, image_bytes)
+
+
+def cpu_for(proxy, target, token, turns, image_bytes):
+    """Of a session that the proxy has never seen."""
+    before = proxy.cpu_seconds()
+    talk(proxy.port, target, token, turns, image_bytes, seed=secrets.randbits(32))
+    proxy.settle(b"", turns)
+    return proxy.cpu_seconds() - before
 
 
 def spool_row(name, wake, turns, image_bytes):
@@ -50,9 +61,9 @@ def spool_row(name, wake, turns, image_bytes):
     return Row(f"{name}: the spool", spool / 1e6, "MB", earlier / 1e6, "0.1.0's layout", at_most=0.1)
 
 
-def talk(port, target, token, turns, image_bytes):
+def talk(port, target, token, turns, image_bytes, seed=0):
     """The size of each context."""
-    conversation, sizes = Conversation(turns, image_bytes=image_bytes), []
+    conversation, sizes = Conversation(turns + seed, image_bytes=image_bytes), []
 
     def requests():
         for _ in range(turns):
