@@ -33,7 +33,6 @@ STEM_LENGTH = 5
 
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|_")
 _URL_PART = re.compile(r"(?<![:/])[/?#]")
-_LETTERS = re.compile(r"[^\W_]+")
 _NO_VALUE = frozenset({"true", "false", "none"})
 
 
@@ -101,5 +100,4 @@ def _forms(written: str, kind: str) -> tuple[tuple[Spelling, ...], ...]:
 
 
 def _spelling(terms: list[str]) -> Spelling:
-    joined = " ".join(terms)
-    return Spelling(f" {joined} ", max(_LETTERS.findall(joined), key=len, default=""))
+    return Spelling(f" {' '.join(terms)} ", max(terms, key=len))

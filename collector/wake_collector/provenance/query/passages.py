@@ -54,6 +54,23 @@ class Passage:
         return f" {' '.join(self._split)} "
 
 
+class SplitText:
+    """A text that is split into passages only if it may hold what is sought."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.lowered = unmasked("\n".join([text, *decoded(text)])).lower()
+
+    @cached_property
+    def passages(self) -> list[Passage]:
+        return list(passages(self._text))
+
+    def holding(self, spellings: tuple[Spelling, ...]) -> list[Passage]:
+        hints = [each.hint for each in spellings if each.hint in self.lowered]
+        found = {passage: None for hint in hints for passage in self.passages if hint in passage.lowered}
+        return [passage for passage in found if passage.holds(spellings)]
+
+
 def passages(text: str) -> Iterator[Passage]:
     is_json = text.lstrip().startswith(("{", "["))
     has_labels = not is_json and len(_LABEL.findall(text, 0, 64 * MAX_PASSAGE)) > 1

@@ -26,7 +26,7 @@ from wake_collector.provenance.query.call_values import (
     stems,
 )
 from wake_collector.provenance.query.inputs import OUTSIDE, PROMPT, RELAYED, Input
-from wake_collector.provenance.query.passages import PROSE_TERMS, Passage, passages
+from wake_collector.provenance.query.passages import PROSE_TERMS, Passage, SplitText, passages
 
 TEXT: Final = "text"
 VALUE: Final = "value"
@@ -52,6 +52,8 @@ _DOUBTFUL = 0.8
 
 # Values and requests are sought in this much of the nearest inputs. Shared text is sought in all.
 MAX_SEARCHED = 4 << 20
+# Of the inputs that gave one value, this many of the earliest are its sources.
+MAX_EQUALS = 100
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -75,8 +77,8 @@ class _Candidate:
 
     def __init__(self, given: Input, *, is_searched: bool) -> None:
         self.input = given
-        self.passages = list(passages(given.text)) if is_searched else []
-        self.sent = list(passages(given.request)) if is_searched else []
+        self.text = SplitText(given.text if is_searched else "")
+        self.request_text = SplitText(given.request if is_searched else "")
         self.values: dict[CallValue, float] = {}
         self.peers: dict[CallValue, list[_Candidate]] = {}
         self.copied = ""
@@ -166,10 +168,10 @@ def _credit_copied(
 def _credit_value(value: CallValue, candidates: Sequence[_Candidate], named: dict[Passage, float]) -> None:
     """Credits the inputs that had the value before any agent used it, and notes the sentences that name it."""
     for form in value.forms:
-        held = {each: found for each in candidates if (found := [p for p in each.passages if p.holds(form)])}
+        held = {each: found for each in candidates if (found := each.text.holding(form))}
         if not held:
             continue
-        senders = {each for each in candidates if any(passage.holds(form) for passage in each.sent)}
+        senders = {each for each in candidates if each.request_text.holding(form)}
         held = {each: held[each] for each in _passed_on(held) if each not in senders}
         is_prompted = any(each.input.kind == PROMPT for each in list(held)[:1])
         for found in held.values():
@@ -177,7 +179,7 @@ def _credit_value(value: CallValue, candidates: Sequence[_Candidate], named: dic
                 named[passage] += _NAMED_WEIGHT * (_PROMPTED if is_prompted else 1)
         events = {each.input.event for each in held}
         users = {each for each in senders if value.kind != SHORT and each.input.through <= events}
-        first = [] if is_prompted else _first_hand(list(held), users)
+        first = [] if is_prompted else _first_hand(list(held), users)[:MAX_EQUALS]
         for each in first:
             each.values[value] = max(_weight(value, form[0], passage) for passage in held[each])
             each.peers[value] = [peer for peer in first if peer.input.sure == each.input.sure]
@@ -210,12 +212,12 @@ def _weight(value: CallValue, spelling: Spelling, passage: Passage) -> float:
 def _credit_requests(call: Segment, candidates: Sequence[_Candidate], named: dict[Passage, float]) -> None:
     """Finds each input's sentence that says most of what the call does, and of what the agent looked up for it."""
     action = _action(call)
-    prompt = set().union(*(p.stems for each in candidates if each.input.kind == PROMPT for p in each.passages))
+    prompt = set().union(*(p.stems for each in candidates if each.input.kind == PROMPT for p in each.text.passages))
     shares = {stem: _PROMPTED if stem in prompt else 1 for stem in action}
     worth = {stem: _ACTION_WEIGHT * max(shares.values()) * shares[stem] / sum(shares.values()) for stem in action}
     _note_lookups(candidates, named)
     for each in candidates:
-        for passage in each.passages:
+        for passage in each.text.passages if any(stem in each.text.lowered for stem in action) else ():
             if passage in named or any(stem in passage.lowered for stem in action):
                 before = passage.before.stems - passage.stems if passage.before else set()
                 said = sum(worth[stem] for stem in action & passage.stems) + sum(worth[s] for s in action & before) / 2
@@ -235,5 +237,5 @@ def _note_lookups(candidates: Sequence[_Candidate], named: dict[Passage, float])
     for lookup in lookups[-4:]:
         for value in [each for each in call_values(lookup.input.request) if each.kind in (CODE, PHRASE, SHORT)][:4]:
             earlier = (each for each in candidates if each.input.at_ns < lookup.input.at_ns)
-            for passage in (p for each in earlier for p in each.passages if p.holds(value.forms[0])):
+            for passage in (p for each in earlier for p in each.text.holding(value.forms[0])):
                 named[passage] += _NAMED_WEIGHT / 2

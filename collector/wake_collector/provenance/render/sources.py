@@ -34,7 +34,7 @@ def source_lines(why: Why, known: Mapping[int, IndexedEvent], refs: Refs) -> Ite
         quote: Line = [(f'"{source.quote}"', "quote")]
         if source.one_of:
             equals = _equals(source)
-            count, shown = _count(why, equals), equals[:EQUALS_SHOWN]
+            count, shown = count_equals(why, source), equals[:EQUALS_SHOWN]
             which = f"these {count}" if count == len(shown) else f"{count:,} events, such as"
             yield [*quote, (f" came from one of {which}:", "")]
             yield from ([("  ", ""), *deed(at, local.get(at))] for at in shown)
@@ -60,7 +60,7 @@ def _equals(source: Source) -> list[int]:
     return list(dict.fromkeys((source.event, *source.one_of)))
 
 
-def _count(why: Why, equals: list[int]) -> int:
+def count_equals(why: Why, source: Source) -> int:
     """Only the latest of many that fit are leads, and their evidence says how many there were."""
-    said = (_ONE_OF.search(edge.evidence) for edge in why.leads if edge.parent in equals)
-    return max([len(equals), *(int(found[1]) for found in said if found)])
+    said = (_ONE_OF.search(edge.evidence) for edge in why.leads if edge.parent in source.one_of)
+    return max([len(source.one_of), *(int(found[1]) for found in said if found)])
