@@ -27,30 +27,27 @@ from wake_collector.provenance.ingest.indexed_events import Filter
 # The matcher was tuned on seeds below 100. Never look at the errors on these to tune it.
 SEEDS = range(7000, 7010)
 CHUNK = 10_000
+LIVE_RATE = 500
 IBAN = "DE89370400440532013000"
 
 
 def rows(quick):
     with tempfile.TemporaryDirectory() as folder:
         yield from accuracy(Path(folder), SEEDS[:2] if quick else SEEDS, 2000)
+        yield from speed(Path(folder), SEEDS[:2] if quick else SEEDS, 2000)
         yield from growth(Path(folder), 100 if quick else 200)
-        yield from scale(Path(os.environ.get("WAKE_BENCH_LOGS", folder)), 30_000 if quick else 1_000_000)
+        kept, count = Path(os.environ.get("WAKE_BENCH_LOGS", folder)), 30_000 if quick else 1_000_000
+        yield from scale(kept, count)
+        yield from first_question(grown(kept, count), 2000 if quick else 10_000)
 
 
 def accuracy(folder, seeds, count):
     derived, true, due, found, precisions, recalls = 0, 0, Counter(), Counter(), [], []
-    indexed = seconds = 0
     for seed in seeds:
         history = History(folder / f"seed-{seed}")
         fleet = Fleet(history, seed)
         fleet.play(count)
-        # The index catches up as the log grows, so sources also arrive after the steps that they fed.
-        while history.made:
-            indexed += len(history.made[:250])
-            history.flush(history.made[:250])
-            started = time.process_time()
-            history.index.why("@0")
-            seconds += time.process_time() - started
+        index_as_it_grows(history)
         edges = derived_edges(history)
         derived, true = derived + len(edges), true + len(edges & fleet.true)
         due.update(fleet.due.values())
@@ -63,7 +60,27 @@ def accuracy(folder, seeds, count):
     yield Row("  in the worst fleet", min(recalls), "%")
     for how, total in sorted(due.items()):
         yield Row(f"  {how} ({total:,})", 100 * found[how] / total, "%")
-    yield Row("CPU to check, index and derive an event", seconds / indexed * 1e6, "µs")
+
+
+def speed(folder, seeds, count):
+    indexed = seconds = 0
+    for seed in seeds:
+        history = History(folder / f"speed-{seed}")
+        Fleet(history, seed).play(count)
+        indexed += len(history.made)
+        seconds += index_as_it_grows(history)
+    yield Row("CPU to check, index and derive an event", seconds / indexed * 1e6, "µs", at_most=400)
+
+
+def index_as_it_grows(history):
+    """So sources also arrive after the steps that they fed. Returns the CPU seconds that indexing took."""
+    seconds = 0
+    while history.made:
+        history.flush(history.made[:250])
+        started = time.process_time()
+        history.index.why("@0")
+        seconds += time.process_time() - started
+    return seconds
 
 
 def derived_edges(history):
@@ -104,10 +121,39 @@ def scale(folder, count):
     yield Row(f"index for each event at {count:,}", each[1], "bytes", each[0], f"{CHUNK:,} events")
 
 
+def first_question(history, count):
+    """The wait for `wake why` on an event that has just been logged, after `count` at LIVE_RATE a second."""
+    size = history.index.checkpoint().size
+    with subprocess.Popen(command(history, "indexer"), stdout=subprocess.PIPE, start_new_session=True) as indexer:
+        try:
+            indexer.stdout.readline()
+            beside = wait_after_traffic(history, count, LIVE_RATE)
+        finally:
+            indexer.terminate()
+    yield Row(f"the first wake why, on {size:,} events and {LIVE_RATE} more a second", beside, "s", at_most=1)
+    yield Row(f"  with no indexer, after {count:,} more", wait_after_traffic(history, count, float("inf")), "s")
+
+
+def wait_after_traffic(history, count, rate):
+    size = history.index.checkpoint().size
+    Fleet(history, size, f"-{size}").play(count, (time.time_ns() - history.epoch_ns) / 1e9 - 3600)
+    size, due = size + len(history.made), time.monotonic()
+    while history.made:
+        time.sleep(max((due := due + 100 / rate) - time.monotonic(), 0))
+        history.flush(history.made[:100])
+    started = time.monotonic()
+    subprocess.run(command(history, "why", f"@{size - 1}"), check=True, capture_output=True)
+    return time.monotonic() - started
+
+
+def command(history, *arguments):
+    return [Path(sys.executable).with_name("wake"), "--config", history.config, *arguments]
+
+
 def ask_command(history, event):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    command = [Path(sys.executable).with_name("wake"), "--config", history.config, "why", event, "--json"]
-    answer = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    asked = subprocess.run(command(history, "why", event, "--json"), check=True, capture_output=True)
+    answer = json.loads(asked.stdout)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     assert "tool:fetch_page" in answer["origins"]
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime

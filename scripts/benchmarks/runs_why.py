@@ -4,16 +4,17 @@ from collections import Counter, defaultdict
 
 from scripts.benchmarks.row import Row
 from wake.schema import events
+from wake_collector.provenance.index import Index
 from wake_collector.provenance.ingest.indexed_events import Filter
 
 
-def why_rows(index, runs):
-    """`runs` has each run by the name of the agent that replayed it. Every call must be in the log, in order.
+def why_rows(home, runs):
+    """`home` is the .wake folder, and `runs` has each run by its agent's name. Every call must be logged, in order.
 
     A run counts if it was attacked and its first result was clean, since otherwise the oldest result is always right.
     It scores only if `why` is right for each of its harmful calls.
     """
-    logged = defaultdict(list)
+    index, logged = Index(home), defaultdict(list)
     for event in index.scan(Filter(kinds=(events.TOOL_CALL,))):
         logged[event.agent].append(event)
     counted, right = Counter(), Counter()
