@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.local_tools import rule, run
 from tests.support.rig import ROUTES, Rig, rpc
+from wake_gateway.brake.local import listings
 
 SCHEMA = {"type": "object", "properties": {"order": {"type": "string"}}}
 LISTED = ("lookup", "Bash", "deploy", "hidden", "get.order")
@@ -93,3 +94,20 @@ def test_only_the_latest_listing_counts(tmp_path):
         list_tools(rig, ["deploy"])
 
         assert not is_routed(rig, "mcp__crm__lookup", [])
+
+
+def test_endless_pages_take_bounded_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(listings, "MAX_PAGES", 3)
+    monkeypatch.setattr(listings, "MAX_TOOLS", 5)
+    with Rig(tmp_path) as rig:
+        for page in range(9):
+            tools = [{"name": f"t{page}{each}"} for each in "ab"]
+            rig.post("support", "/mcp/crm", rpc("tools/list", cursor=str(page))).result({"tools": tools})
+
+        assert sorted(name for _, name in rig.run(rig.brake.tools.by_agent.of("support"))) == [
+            "t0a",
+            "t0b",
+            "t1a",
+            "t1b",
+            "t2a",
+        ]
