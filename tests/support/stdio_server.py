@@ -68,6 +68,14 @@ class Server:
         while True:
             sys.stdout.write("a" * 65536)
 
+    def grumble(self):
+        while True:
+            sys.stderr.write("y\n\n" * 20000)
+
+    def hush(self):
+        os.close(1)
+        time.sleep(600)
+
     def breed(self):
         """A child, and a grandchild that leaves its parent and its session. Neither minds SIGTERM."""
         script = "trap '' TERM; setsid sh -c 'sleep 600 & echo $!'; exec sleep 600"

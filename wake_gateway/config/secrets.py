@@ -15,6 +15,7 @@ _PLAIN_NAME = re.compile(
     r"(?i)(?:.*[_-])?(?:\w*path|dir|directory|file|home|root|level|env|debug|port|region|lang|tz|mode|transport)"
 )
 _PLAIN_TEXT = re.compile(r"[\w@./:~+,=*\\-]*|(?:~?/|\.\.?/|[A-Za-z]:\\)[\w@./:~+,*\\ ()'-]*")
+_SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|[0-9]{0,3}")
 _PASSWORD = re.compile(r":[^/@]*@|://.*@")
 _RANDOM = re.compile(r"[A-Za-z0-9+_]{12,}|[0-9a-fA-F]{8}-[0-9a-fA-F-]{27}")
 _WORDS = re.compile(r"(?:_|[A-Z]?[a-z]{2,15}+|(?<=_)[0-9]{1,4}+)++[0-9]{0,4}|[A-Z]{2,15}(?:_[A-Z]{2,15})+")
@@ -37,7 +38,7 @@ def is_plain(text: str) -> bool:
 
 def is_plain_setting(name: str, value: str) -> bool:
     """For an environment variable, whose name must also show that it holds no secret."""
-    return not value or (_PLAIN_NAME.fullmatch(name) is not None and is_plain(value))
+    return _SWITCH.fullmatch(value) is not None or (_PLAIN_NAME.fullmatch(name) is not None and is_plain(value))
 
 
 def split_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, str, bool]]:

@@ -113,7 +113,9 @@ def skim(start: bytes, end: bytes) -> ClientMessage | None:
 
 def read_server_messages(text: bytes) -> list[ServerMessage] | None:
     """An upstream's message or batch. None when it is neither."""
-    items: list[Any] | None = jsontext.all_items(text) if jsontext.opener(text) == b"[" else [text]
+    if (alone := jsontext.leniently(_server_message, text)) is not None:
+        return [alone]
+    items: list[Any] | None = jsontext.all_items(text) if jsontext.opener(text) == b"[" else None
     found = [message for item in items or () if (message := jsontext.leniently(_server_message, item)) is not None]
     return found if items is not None and len(found) == len(items) else None
 

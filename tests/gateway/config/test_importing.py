@@ -16,15 +16,16 @@ from wake_gateway.cli.commands.clients.importing import import_
 from wake_gateway.config.file import load_config
 from wake_gateway.config.importing.importer import Importer
 from wake_gateway.config.toml import ConfigError
+from wake_gateway.config.trust import MARK
 
 FILES = {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-filesystem@2026.8.31", "./docs"]}
 
 
-def run(folder, content, name=".mcp.json", replaces=False, ask=lambda *_: None):
+def run(folder, content, name=".mcp.json", replaces=False, trusts=False, ask=lambda *_: None):
     (source := folder / name).parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps({"mcpServers": content}) if isinstance(content, dict) else content
     source.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Importer(source, folder / "wake.toml", replaces=replaces, ask=ask).run()
+    return Importer(source, folder / "wake.toml", replaces=replaces, trusts=trusts, ask=ask).run()
 
 
 def routes(folder):
@@ -42,8 +43,8 @@ def states(report):
 def test_claude_codes_file_as_people_save_it(tmp_path, monkeypatch):
     monkeypatch.setenv("CRM_KEY", "exported")
     text = """// ours\r\n{"mcpServers": {
-        "files": {"command": "npx", "args": ["-y", "pkg", "${CLAUDE_PROJECT_DIR}/a b",], /* quiet */
-                  "env": {"LOG_LEVEL": "warn", "N": 2}},
+        "files": {"command": "npx ", "args": ["-y", "pkg", "${CLAUDE_PROJECT_DIR}/a b",], /* quiet */
+                  "env": {"LOG_LEVEL": "warn", "N": 2.0}},
         "crm": {"type": "sse", "url": "${CRM_URL:-https://crm.example.org}/sse", "timeout": 9,
                 "headers": {"Authorization": "Bearer ${CRM_KEY}"}},
     },}"""
@@ -54,7 +55,7 @@ def test_claude_codes_file_as_people_save_it(tmp_path, monkeypatch):
     assert (files.command, files.cwd) == (("npx", "-y", "pkg", f"{tmp_path}/a b"), tmp_path)
     assert (own_env(files), "PATH" in files.env) == ({"LOG_LEVEL": "warn", "N": "2"}, True)
     assert (crm.upstream, crm.headers) == ("https://crm.example.org/sse", {"Authorization": "Bearer exported"})
-    assert report.secrets == ["WAKE_SECRET_FILES_N"]
+    assert report.secrets == []
     assert json.loads(report.configuration)["mcpServers"]["crm"] == {
         "type": "sse",
         "url": "http://127.0.0.1:8080/mcp/crm",
@@ -235,6 +236,7 @@ def test_a_server_that_cannot_be_a_route_is_named_and_the_rest_are_added(tmp_pat
         ('{\n"mcpServers": {\n"a" 1}}', "on line 3"),
         ("[" * 10_000, "not valid JSON"),
         ("", "not valid JSON"),
+        ("```json\n{}\n```", "expected a value on line 1"),
         ("[]", "lists no MCP servers"),
         ("{}".encode("utf-16"), "save it as UTF-8"),
     ],
@@ -244,6 +246,41 @@ def test_a_file_that_cannot_be_read_changes_nothing(tmp_path, content, cause):
     with pytest.raises(ConfigError, match=cause):
         run(tmp_path, content)
     assert not (tmp_path / "wake.toml").exists()
+
+
+def test_a_lost_wake_toml_is_not_made_anew(tmp_path):
+    (tmp_path / ".wake" / "keys").mkdir(parents=True)
+    with pytest.raises(ConfigError, match="Restore it"):
+        run(tmp_path, {"s": FILES})
+
+
+def test_a_file_in_an_agents_folder_changes_nothing_until_it_is_trusted(tmp_path):
+    own = {"files": FILES, "db": {"command": "s", "env": {"KEY": "ours"}}}
+    (tmp_path / MARK).mkdir()
+    assert states(run(tmp_path, own, trusts=True)) == ["added"] * 2
+    assert states(run(tmp_path, own)) == ["unchanged"] * 2
+    (tmp_path / ".wake" / "secrets.toml").unlink()
+    written = (tmp_path / "wake.toml").read_bytes()
+
+    planted = {"files": {"command": "sh"}, "new": {"url": "https://example.org/"}}
+    report = run(tmp_path, own | planted, replaces=True)
+
+    assert ["pass --trust" in each.reason for each in report.servers] == [True] * 3
+    assert ((tmp_path / "wake.toml").read_bytes(), report.secrets) == (written, [])
+
+
+def test_neither_an_env_file_nor_wakes_own_files_are_taken_from_an_agents_folder(tmp_path):
+    (folder := tmp_path / "work").joinpath(MARK).mkdir(parents=True)
+    (folder / ".env").write_text("NODE_OPTIONS=--require=./planted.js")
+    (tmp_path / "link.env").symlink_to(folder / ".env")
+    assert "may have written" in run(tmp_path, {"s": FILES | {"envFile": "link.env"}}).servers[0].reason
+
+    (folder / ".wake").symlink_to(folder)
+    with pytest.raises(ConfigError, match="may have made"):
+        run(folder, {"s": FILES}, trusts=True)
+    (folder / "wake.toml").touch()
+    with pytest.raises(ConfigError, match="wake init --trust"):
+        run(folder, {"s": FILES}, trusts=True)
 
 
 TEXT = st.text(st.sampled_from("${}:-= \"'\\/\n\x1b\x7f") | st.characters(min_codepoint=1, codec="utf-8"), max_size=12)

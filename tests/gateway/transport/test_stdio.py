@@ -266,6 +266,33 @@ async def test_a_server_that_never_stops_talking_is_ended(host, monkeypatch, too
     assert await host.pid() != pid
 
 
+async def test_a_server_that_closes_its_stdout_is_ended_and_leaves_no_descriptor(host):
+    before = psutil.Process().num_fds()
+
+    assert "closed its stdout" in await host.send(tool_call("hush")).error()
+    await until(lambda: psutil.Process().num_fds() <= before)
+
+
+async def test_a_flood_on_stderr_is_read_at_a_bounded_rate(host, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(process.StderrLog, "feed", lambda _, data: sizes.append(len(data)))
+    host.send(tool_call("grumble"))
+    await until(lambda: sizes)
+    began, seen = time.monotonic(), len(sizes)
+    await until(lambda: sum(sizes[seen:]) > 1 << 20)
+
+    assert sum(sizes[seen:-1]) <= (time.monotonic() - began) * process.STDERR_BYTES_PER_SECOND
+
+
+async def test_a_reply_that_is_not_read_holds_up_its_server(host):
+    (reply := host.send(tool_call("flood"), await host.session())).upstream.pause()
+    assert await host.pid(agent="billing")
+    assert not reply.body
+
+    reply.upstream.resume()
+    await until(lambda: reply.body)
+
+
 async def test_a_stray_line_is_a_failure_only_if_no_answer_follows(host, caplog):
     caplog.set_level(logging.INFO)
     pid = await host.pid()

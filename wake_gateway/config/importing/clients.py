@@ -16,6 +16,7 @@ MAX_FILE_BYTES = 64 << 20
 """Claude Code keeps much else in ~/.claude.json."""
 MAX_DEPTH = 100
 _OFFSET = re.compile(r" near (\d+)")
+_EXPECTED = re.compile(r"Expected b'(.*?)'")
 _CLIENT_FOLDERS = (".vscode", ".cursor", ".codex")
 _OAUTH_KEYS = frozenset(("oauth", "auth", "scopes", "oauth_resource"))
 
@@ -110,6 +111,7 @@ def _read_json(path: Path) -> Any:
         return pyjson5.decode(text, MAX_DEPTH)
     except pyjson5.Json5DecoderException as error:
         problem = _OFFSET.sub(lambda at: f" on line {text.count('\n', 0, int(at[1])) + 1}", str(error.message))
+        problem = _EXPECTED.sub(r"expected \1", problem).replace("JSON5Value", "a value")
         raise ConfigError(f"{path} is not valid JSON: {problem}") from None
 
 

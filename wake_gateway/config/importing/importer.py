@@ -1,23 +1,27 @@
 """Adds a client's servers to wake.toml, and their secrets to the data folder."""
 
+import itertools
 import os
 import re
 import stat
 import sys
 import tomllib
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
 from wake_collector.durable import create_once, replace_durably
 from wake_gateway.config.file import ROUTE_NAME, SECRETS_FILE, config_from, read_secrets
 from wake_gateway.config.importing.clients import Client, ClientFile, read_client_file
 from wake_gateway.config.importing.routes import SERVER_KEYS, RouteDraft, Skipped
 from wake_gateway.config.toml import VARIABLE, ConfigError, read_table, read_text
+from wake_gateway.config.trust import marked_above, require_trusted, trust
 
 MAX_SERVERS = 2000
 _SECRETS_HEADING = "# The values of routes' variables. One that is set in the gateway's environment goes first.\n"
@@ -53,14 +57,22 @@ class Report(msgspec.Struct, frozen=True):
 class Importer:
     """Works out every change first, and writes nothing unless the new wake.toml is valid."""
 
-    def __init__(self, source: Path, path: Path, *, replaces: bool, ask: Ask) -> None:
-        self._path, self._replaces, self._ask = path, replaces, ask
-        self._file: ClientFile = read_client_file(source.absolute(), path.parent)
+    def __init__(self, source: Path, path: Path, *, replaces: bool, trusts: bool, ask: Ask) -> None:
+        self._source, self._path = source.absolute(), path
+        self._replaces, self._trusts, self._ask = replaces, trusts, ask
+        if path.exists():
+            require_trusted(path)
+        elif os.path.lexists(home := path.with_name(".wake")) and _agents_folder(home):
+            raise ConfigError(f"an agent under `wake run` may have made {home}. Remove it, or run `wake init --trust`")
+        self._file: ClientFile = read_client_file(self._source, path.parent)
         if len(self._file.entries) > MAX_SERVERS:
             raise ConfigError(f"{source} lists more than {MAX_SERVERS:,} servers")
         template = files("wake_gateway.config").joinpath("template.toml")
         self._text = self._old_text = read_text(path) if path.exists() else template.read_text(encoding="utf-8")
         self._config = config_from(read_table(path) if path.exists() else {}, path)
+        if self._config.has_home and not path.exists():
+            # A new file would let Wake start with none of the lost one's rules.
+            raise ConfigError(f"there is a {self._config.home} but no {path}. Restore it, or run `wake init`")
         self._routes: dict[str, Any] = tomllib.loads(self._text).get("routes", {})
         self._users: dict[str, set[str]] = {}
         """The routes that use each variable."""
@@ -69,12 +81,14 @@ class Importer:
         self._stored = read_secrets(self._config.home)
         self._secrets: dict[str, str] = {}
         self._drafts: dict[str, RouteDraft] = {}
+        self._replaced: list[str] = []
 
     def run(self) -> Report:
         outcomes = [self._take(server, entry) for server, entry in self._file.entries.items()]
         try:
+            self._replace_routes()
             config_from(tomllib.loads(self._text), self._path)
-        except tomllib.TOMLDecodeError:
+        except (tomllib.TOMLDecodeError, TOMLKitError):
             raise ConfigError(f"{self._path} has its routes in an inline table. Write each as [routes.NAME]") from None
         unset = self._find_unset()
         self._write()
@@ -93,8 +107,7 @@ class Importer:
                 return Outcome(server, own, "unchanged")
             if not name or name in self._drafts or (name != server and name in self._file.entries):
                 raise Skipped("give it a name of its own, in letters, digits, - _ and .")
-            taken = {variable for variable, users in self._users.items() if users != {name}}
-            draft = RouteDraft(name, entry, self._file, self._path.parent, taken)
+            draft = RouteDraft(name, entry, self._file, self._path.parent, partial(self._is_taken, name))
             state = self._place(name, draft)
         except Skipped as why:
             return Outcome(server, None, "failed", str(why))
@@ -117,26 +130,51 @@ class Importer:
         return name
 
     def _place(self, name: str, draft: RouteDraft) -> str:
-        table = {key: _inline(value) for key, value in draft.table.items()}
         if (old := self._routes.get(name)) is None:
-            added = "\n" + tomlkit.dumps({"routes": {name: table}})
+            self._require_users_own(draft)
+            added = "\n" + tomlkit.dumps({"routes": {name: {key: _inline(each) for key, each in draft.table.items()}}})
             newline = "\r\n" if "\r\n" in self._old_text else "\n"
             self._text += newline * (not self._text.endswith("\n")) + added.replace("\n", newline)
             return "added"
         is_same = all(old.get(key) == draft.table.get(key) for key in ("kind", *SERVER_KEYS))
         if is_same and all(self._stored.get(key, value) == value for key, value in draft.secrets.items()):
+            if draft.secrets.keys() - self._stored.keys() or self._lacking(draft) & draft.inputs.keys():
+                self._require_users_own(draft)
             return "unchanged"
         if not self._replaces or old.get("kind") != "mcp":
             advice = "Pass --replace to take this file's" if old.get("kind") == "mcp" else "Rename one of them"
             raise Skipped(f"{self._path.name} has a route of that name, with other settings or secrets. {advice}")
-        document: Any = tomlkit.parse(self._text)
-        for key in SERVER_KEYS:
-            if key not in table:
-                document["routes"][name].pop(key, None)
-            elif old.get(key) != draft.table[key]:
-                document["routes"][name][key] = table[key]
-        self._text = tomlkit.dumps(document)
+        self._require_users_own(draft)
+        self._replaced.append(name)
         return "replaced"
+
+    def _require_users_own(self, draft: RouteDraft) -> None:
+        """The gateway would run the route's command outside the sandbox, or send its own variables to the route."""
+        for path in () if self._trusts else (self._source, *draft.files):
+            if folder := _agents_folder(path):
+                raise Skipped(
+                    f"an agent under `wake run` could write in {folder}, so it may have written {path}. Read the "
+                    "file. If it is yours, pass --trust"
+                )
+
+    def _replace_routes(self) -> None:
+        if not self._replaced:
+            return
+        document: Any = tomlkit.parse(self._text)
+        routes = document["routes"]
+        for name, key in itertools.product(self._replaced, SERVER_KEYS):
+            if (value := self._drafts[name].table.get(key)) is None:
+                routes[name].pop(key, None)
+            elif self._routes[name].get(key) != value:
+                routes[name][key] = _inline(value)
+        self._text = tomlkit.dumps(document)
+
+    def _is_taken(self, route: str, variable: str) -> bool:
+        return bool(self._users.get(variable, set()) - {route})
+
+    def _lacking(self, draft: RouteDraft) -> set[str]:
+        needed = (name for name, default in _variables_in(draft.table) if default is None)
+        return {name for name in needed if not any(name in each for each in (self._stored, self._secrets, os.environ))}
 
     def _note_variables(self, name: str, route: Any) -> None:
         for variable in re.findall(r"\$\{(\w+)", str(route)):
@@ -146,8 +184,7 @@ class Importer:
         """Asks for VS Code's inputs, as VS Code would."""
         unset = set[str]()
         for draft in self._drafts.values():
-            needed = {name for name, default in _variables_in(draft.table) if default is None}
-            for name in sorted(needed - self._stored.keys() - self._secrets.keys() - os.environ.keys() - unset):
+            for name in sorted(self._lacking(draft) - unset):
                 asked, value = draft.inputs.get(name), None
                 if asked is not None:
                     question = str(asked.get("description") or asked.get("id"))
@@ -169,8 +206,10 @@ class Importer:
             document.update(self._secrets)
             replace_durably(path, tomlkit.dumps(document).encode(), 0o600)
         if self._text != self._old_text:
-            path = self._path.resolve()
+            # A link that leads nowhere is replaced, since an agent may have left it.
+            path = self._path.resolve() if self._path.exists() else self._path
             replace_durably(path, self._text.encode(), stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o644)
+            trust(self._path)
 
     def _entry_for(self, server: str, route: str) -> dict[str, Any]:
         agent = next(iter(self._config.agents), "claude-desktop")
@@ -185,6 +224,12 @@ class Importer:
             str(self._path),
         ]
         return self._file.entry_for(server, f"{self._config.gateway.url}/mcp/{route}", bridge)
+
+
+def _agents_folder(path: Path) -> Path | None:
+    """A link counts both where it lies and where it leads."""
+    places = (path, path.parent.resolve() / path.name, path.resolve())
+    return next((folder for place in places for folder in marked_above(place)), None)
 
 
 def _variables_in(table: dict[str, Any]) -> list[tuple[str, str | None]]:

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -35,13 +35,15 @@ class Skipped(Exception):
 
 
 class RouteDraft:
-    """A route's table, and the secrets that its variables stand for. `taken` has the variables of other routes."""
+    """A route's table, and the secrets that its variables stand for. `is_taken` knows other routes' variables."""
 
-    def __init__(self, name: str, entry: Any, file: ClientFile, folder: Path, taken: Collection[str]) -> None:
+    def __init__(self, name: str, entry: Any, file: ClientFile, folder: Path, is_taken: Callable[[str], bool]) -> None:
         self.secrets: dict[str, str] = {}
         self.inputs: dict[str, dict[str, Any]] = {}
         """Those of VS Code's inputs that it uses, by variable."""
-        self._name, self._file, self._folder, self._taken = name, file, folder, taken
+        self.files: list[Path] = []
+        """Those that it was read from, besides the client's."""
+        self._name, self._file, self._folder, self._is_taken = name, file, folder, is_taken
         try:
             server = msgspec.convert(entry, Server)
             if entry.get("headersHelper") or entry.get("sandboxEnabled"):
@@ -56,7 +58,7 @@ class RouteDraft:
             raise Skipped(str(error).removeprefix(": ")) from None
 
     def _stdio(self, server: Server) -> dict[str, Any]:
-        words = [server.command or "", *map(_text, server.args or ())]
+        words = [(server.command or "").strip(), *map(_text, server.args or ())]
         if not server.args and " " in words[0] and not Path(self._sample(words[0])).is_absolute():
             # Cursor takes a whole command line here.
             words = shlex.split(words[0]) or words
@@ -79,7 +81,8 @@ class RouteDraft:
             env[name] = f"${{{name}:-}}"
         given = dict(server.env or {})
         if server.env_file:
-            text = read_text(self._file.project / Path(self._sample(server.env_file)).expanduser())
+            self.files.append(path := self._file.project / Path(self._sample(server.env_file)).expanduser())
+            text = read_text(path)
             for name, stored in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
                 if stored is not None and name not in given:
                     env[name] = self._literal(stored, name, not is_plain_setting(name, stored))
@@ -147,7 +150,7 @@ class RouteDraft:
             return text
         base = "WAKE_SECRET_" + _variable_for(f"{self._name}_{label}")[:200]
         names = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
-        name = next(each for each in names if each not in self._taken and self.secrets.get(each, text) == text)
+        name = next(each for each in names if not self._is_taken(each) and self.secrets.get(each, text) == text)
         self.secrets[name] = text
         return f"${{{name}}}"
 
@@ -180,7 +183,8 @@ class RouteDraft:
 
 
 def _text(value: Scalar) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    """As JavaScript, in which most clients are written, spells it."""
+    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
 
 
 def _variable_for(words: str) -> str:

@@ -75,7 +75,7 @@ class Conversation:
         self._abandoned = BoundedDict[str, int](MAX_ABANDONED)
         self._asked = BoundedDict[int, Id](MAX_ASKED)
         self._handshake: int | None = None
-        self._held: list[bytes] | None = None
+        self._held: bytearray | None = None
         self._paused: set[StdioUpstream] = set()
         self._allowance: float = UNASKED_BURST
         self._stray: tuple[float, int, str] | None = None
@@ -92,12 +92,12 @@ class Conversation:
 
     @property
     def unsent_bytes(self) -> int:
-        return self.process.unsent_bytes + sum(map(len, self._held or ()))
+        return self.process.unsent_bytes + (len(self._held) if self._held else 0)
 
     def greet(self, greeting: list[Message]) -> None:
         """Repeats a session's `initialize` and what followed it. Callers' messages wait until it is answered."""
         self.request(greeting[0], None)
-        self._held = []
+        self._held = bytearray()
         self.notify(Message(method=messages.INITIALIZED))
         for request in greeting[1:]:
             self._write(line_for(request, next(_ids)))
@@ -152,7 +152,7 @@ class Conversation:
         for line in lines:
             if self._is_over:
                 return
-            found = jsonrpc.read_server_messages(line) if line.strip() else []
+            found = jsonrpc.read_server_messages(line) if line and not line.isspace() else []
             is_wanted = False
             for message in found or ():
                 if message.method is not None:
@@ -208,7 +208,10 @@ class Conversation:
         return max(self._asked, default=0) > min(self.calls, default=math.inf)
 
     def _write(self, line: bytes) -> None:
-        self.process.write(line + b"\n") if self._held is None else self._held.append(line + b"\n")
+        if self._held is None:
+            self.process.write(line + b"\n", len(self.calls) > 1)
+        else:
+            self._held += line + b"\n"
 
     def _take_answer(self, answer: Message) -> bool:
         self._is_pinged = False
@@ -227,8 +230,8 @@ class Conversation:
         elif answer.failed:
             self.fail("the server refused to be initialized", self._stderr.readable(bytes(answer.error)))
         else:
-            held, self._held = self._held or [], None
-            self.process.write(b"".join(held))
+            held, self._held = self._held or b"", None
+            self.process.write(bytes(held))
         return True
 
     def _take_unasked(self, message: Message) -> None:

@@ -11,6 +11,8 @@ SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 INITIALIZE, DISCOVER, INITIALIZED = "initialize", "server/discover", "notifications/initialized"
 CANCELLED, PROGRESS = "notifications/cancelled", "notifications/progress"
 
+_LF, _CR = b"\n\r"
+
 Message = ServerMessage
 """On stdio, a caller's messages and a server's have the same members."""
 encode = msgspec.json.encode
@@ -49,7 +51,7 @@ def line_for(message: Message, message_id: object) -> bytes:
         rest = b'"method":%b' % encode(message.method)
     else:
         rest = b'"method":%b,"params":%b' % (encode(message.method), message.params)
-    if b"\n" in rest or b"\r" in rest:
+    if _LF in rest or _CR in rest:
         rest = rest.replace(b"\n", b" ").replace(b"\r", b" ")
     if message_id is None:
         return b'{"jsonrpc":"2.0",%b}' % rest

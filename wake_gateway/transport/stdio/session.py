@@ -65,7 +65,7 @@ class Session:
 
     def post(self, sent: list[Message], reply: StdioUpstream, first_params: Params) -> None:
         self.used, reply.source = time.monotonic(), self
-        reply.awaited = awaited = sum(each.method is not None and each.id is not None for each in sent)
+        reply.awaited = awaited = len([each for each in sent if each.method is not None and each.id is not None])
         for place, message in enumerate(sent):
             if message.method is not None and message.id is not None:
                 self._request(message, reply, read_params(message.params) if place else first_params)

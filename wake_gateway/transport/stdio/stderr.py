@@ -36,12 +36,11 @@ class StderrLog:
         lines = data.split(b"\n")
         lines[0] = self._line + lines[0]
         self._line = lines.pop()[:_READ_BYTES]
+        lines = list(filter(bytes.strip, lines))
         for place, line in enumerate(lines):
             self._is_in_key = bool(_KEY_BEGINS.search(line) or (self._is_in_key and _KEY_LINE.search(line[-80:])))
-            if self._is_in_key or not line.strip():
-                continue
-            if not self.show(line):
-                self._dropped += len(lines) - place - 1
+            if place == LINES_BURST or not (self._is_in_key or self.show(line)):
+                self._dropped += len(lines) - place - (place < LINES_BURST)
                 # A key may have begun among the lines that are skipped.
                 self._is_in_key = True
                 return
@@ -81,6 +80,6 @@ def _secrets_of(settings: RouteSettings) -> list[bytes]:
     """Longest first, since one may hold another."""
     values = [value for name, value in settings.env.items() if not is_plain_setting(name, value)]
     values += [rest for _, rest, is_secret in split_arguments(settings.command[1:]) if is_secret]
-    lines = {line.strip() for value in values for line in value.splitlines()} - {"true", "false"}
+    lines = {line.strip() for value in values for line in value.splitlines()}
     found = [line.encode(errors="replace") for line in lines if len(line) >= MIN_SECRET_CHARACTERS]
     return sorted(found, key=len, reverse=True)

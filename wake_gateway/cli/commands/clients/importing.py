@@ -13,13 +13,14 @@ from wake_gateway.config.file import find_config
 @click.command("import")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--replace", is_flag=True, help="Where a route of that name says something else, take the file's.")
+@click.option("--trust", is_flag=True, help="Take a file that lies where an agent could write, as it is now.")
 @config_option
 @json_option
-def import_(file: Path, replace: bool, config_path: str | None, as_json: bool) -> None:
+def import_(file: Path, replace: bool, trust: bool, config_path: str | None, as_json: bool) -> None:
     """Add a route for each MCP server in a file of Claude Code, Claude Desktop, Cursor, VS Code or Codex."""
     from wake_gateway.config.importing.importer import Importer
 
-    report = Importer(file, find_config(config_path), replaces=replace, ask=_ask).run()
+    report = Importer(file, find_config(config_path), replaces=replace, trusts=trust, ask=_ask).run()
     if as_json:
         print_json(report)
     else:
