@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.inflight import StopCheck
@@ -69,6 +69,8 @@ class StdioServers:
         """Every process that takes up a place, which includes those that are stopping."""
         self._histories = BoundedDict[tuple[str, str], _History](MAX_HISTORIES)
         self._is_closed = False
+        self.rewrites: dict[str | None, Callable[[messages.Message], messages.Message]] = {}
+        """By the id of each sandbox's token, what to do to its messages before a server gets them."""
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -169,6 +171,8 @@ class StdioServers:
             reply.refuse(refusal.problem, sent[0].id if sent and sent[0].method else None)
 
     def _post(self, outgoing: Outgoing, caller: Caller, sent: list[messages.Message], reply: StdioUpstream) -> None:
+        if rewrite := self.rewrites.get(caller.token_id):
+            sent = list(map(rewrite, sent))
         route, params = outgoing.route.name, messages.read_params(sent[0].params)
         reply.is_batch = jsontext.opener(outgoing.body) == b"["
         if sent[0].method == messages.INITIALIZE and sent[0].id is not None and not _endpoint_session(outgoing):
