@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic, time
@@ -18,10 +18,11 @@ from wake_gateway.brake.approvals.service import Approvals
 from wake_gateway.brake.aws.sessions import AwsSessions
 from wake_gateway.brake.inflight import Cuttable, StopCheck
 from wake_gateway.brake.notices.notifier import Notifier
-from wake_gateway.brake.policy.evaluate import evaluate
+from wake_gateway.brake.policy.evaluate import evaluate, rules_to_judge
 from wake_gateway.brake.policy.flow import TRUNCATED_CHAIN, Origin
 from wake_gateway.brake.policy.rules import RuleSet
-from wake_gateway.brake.policy.verdict import ALLOWED, Call, Denial, Verdict
+from wake_gateway.brake.policy.snapshot import PolicySnapshot
+from wake_gateway.brake.policy.verdict import ALLOWED, Call, Denial, Judgement, Verdict
 from wake_gateway.brake.spend.meter import Meter, ReadDemand
 from wake_gateway.brake.state.background import BackgroundWork
 from wake_gateway.brake.state.database import StateError, StateUnavailable
@@ -42,6 +43,7 @@ from wake_gateway.brake.tracking.origins import LocalOrigins, SharedOrigins
 from wake_gateway.brake.tracking.owners import Owners
 from wake_gateway.brake.tracking.sdk_processes import SdkProcesses
 from wake_gateway.brake.tracking.tools import ListedTools
+from wake_gateway.brake.values.service import ContentTracking
 from wake_gateway.config.changes import policy_of
 from wake_gateway.config.file import Config
 from wake_gateway.config.patterns import MAX_NAME_LENGTH
@@ -72,6 +74,7 @@ class Brake:
         origins_class = LocalOrigins if store.is_exclusive else SharedOrigins
         self.origins: LocalOrigins | SharedOrigins = origins_class(store, rules.flow, config.flow.window.seconds)
         self.agents = AgentRegistry(store, config, self._background.save_soon.set)
+        self.content = ContentTracking(store, self.origins, self.agents, rules.flow, config.flow.window.seconds)
         self.processes = SdkProcesses(store, self._background.save_soon.set)
         self.tools = ListedTools(store, config)
         self.tool_access = ToolAccess(config)
@@ -103,7 +106,8 @@ class Brake:
         work.repeat(SAVE_SECONDS, *self._saves(), replica.maintain_store)
         work.repeat(CALLERS_SECONDS, agents.save, self.journal.recover)
         work.repeat(CALLERS_SECONDS, self._drop_expired_requests)
-        work.repeat(SWEEP_SECONDS, replica.sweep_store, self.meter.sweep)
+        work.repeat(SWEEP_SECONDS, replica.sweep_store, self.meter.sweep, self.content.sweep)
+        work.repeat(SAVE_SECONDS, self.content.shrink)
         if not store.is_exclusive:
             work.repeat(URGENT_SECONDS, agents.sync, after=agents.sync_soon)
             work.repeat(replica.poll_seconds, agents.sync)
@@ -130,6 +134,7 @@ class Brake:
         config.flow.check_routes(config.routes)
         rules = RuleSet.of(config)
         self.origins.configure(rules.flow, config.flow.window.seconds)
+        self.content.configure(rules.flow, config.flow.window.seconds)
         self.agents.configure(config)
         self.meter.configure(config)
         self.approvals.settings = config.approvals
@@ -189,32 +194,60 @@ class Brake:
             self.replica.untrusted_denial()
 
     async def evaluate(self, calls: Sequence[Call], *, is_repeat: bool = False) -> Verdict:
-        """The first step of admission, which changes nothing. It gathers the facts that the policy needs."""
+        """The first step of admission, which spends nothing. It gathers the facts that the policy needs."""
         if monotonic() >= self.replica.trusted_until:
             return Verdict(self.replica.untrusted_denial())
-        snapshot, now = self.replica.snapshot, time()
         origins: dict[Caller, Collection[Origin]] = {}
-        for call in calls if snapshot.flow.rules or snapshot.flow.watches_all else ():
-            match, caller = snapshot.match(call), call.caller
-            if (match.rules or match.reads_origins) and not (
-                match.halted or caller.chain_truncated or caller in origins
-            ):
-                holders = self.agents.holders(caller).read_from
-                try:
-                    if match.reads_origins or call.follows or self.origins.may_violate(holders, match.rules):
-                        origins[caller] = await self.origins.of(holders)
-                except StateError as error:
-                    return self.refusal_for(error)
-        verdict = evaluate(calls, snapshot, origins, now)
+        judgements: dict[int, dict[int, Judgement]] = {}
+        snapshot = self.replica.snapshot
+        if self.content.is_on:
+            try:
+                await self._gather(calls, snapshot, origins, judgements)
+            except StateError as error:
+                return self.refusal_for(error)
+        verdict = evaluate(calls, snapshot, origins, time(), judgements)
+        for ask in verdict.asked:
+            if ask.values and (trace := calls[ask.position].trace):
+                judged = judgements[ask.position].values()
+                trace.asked_about += next(each.prints for each in judged if each.values == ask.values)
         for rule in () if is_repeat else verdict.reported:
             metrics.WOULD_DENY.labels(rule).inc()
         return verdict
+
+    async def _gather(
+        self,
+        calls: Sequence[Call],
+        snapshot: PolicySnapshot,
+        origins: dict[Caller, Collection[Origin]],
+        judgements: dict[int, dict[int, Judgement]],
+    ) -> None:
+        for position, call in enumerate(calls):
+            match, caller, trace = snapshot.match(call), call.caller, call.trace
+            if match.halted:
+                return
+            if trace is not None:
+                trace.is_followed, trace.asked_about = True, b""
+                if trace.prompt is not None:
+                    await self.content.read_context(call, trace, runs_tools=len(calls) > 1 or bool(call.follows))
+            if (match.rules or match.reads_origins) and not (caller.chain_truncated or caller in origins):
+                holders = self.agents.holders(caller).read_from
+                if match.reads_origins or call.follows or self.origins.may_violate(holders, match.rules):
+                    origins[caller] = await self.origins.of(holders)
+            if match.rules and (rules := rules_to_judge(call, snapshot, origins)):
+                judgements[position] = await self.content.judge(call, snapshot.flow, rules)
 
     async def commit(self, calls: Sequence[Call], demand: ReadDemand | None = None) -> Verdict:
         """The second step: takes tickets, limits and budgets, all or none, and checks again for a halt."""
         taken: list[str] = []
         spent: list[str] = []
         try:
+            for call in calls if self.content.is_on else ():
+                if (
+                    call.trace is not None
+                    and (call.tool is not None or call.is_message)
+                    and not call.is_run_by_provider
+                ):
+                    await self.content.note_sent(call)
             for call in calls:
                 if call.ticket:
                     calls = [await self._take_ticket(each, taken, spent) for each in calls]
@@ -280,6 +313,13 @@ class Brake:
         added = ((route, holders.origin), TRUNCATED_CHAIN) if caller.chain_truncated else ((route, holders.origin),)
         try:
             return self.origins.pass_on(holders.read_from, (outermost(receiver),), *added)
+        except StateError as error:
+            raise self._for_agents(error) from None
+
+    def follow(self, work: Coroutine[Any, Any, None]) -> Future[None] | None:
+        """Starts one of `content`'s steps. The content may pass on return, or else when the future is done."""
+        try:
+            return self.content.start(work)
         except StateError as error:
             raise self._for_agents(error) from None
 
@@ -355,7 +395,7 @@ class Brake:
         if is_full_reload:
             self.agents.learn(await self.store.run_priority(self.agents.stored, Namespace.AGENTS))
             self.agents.holders.cache_clear()
-            for cache in (self.origins, self.processes, self.tools, self._owners, self.meter.accounts):
+            for cache in (self.origins, self.content, self.processes, self.tools, self._owners, self.meter.accounts):
                 cache.forget()
         if state.clearings != self.replica.state.clearings and not self.store.is_exclusive:
             # Another replica may have deleted origins that the cache takes for stored.

@@ -14,6 +14,7 @@ MIN_LEASE_SECONDS, MAX_LEASE_SECONDS = 1, 60
 POSTGRESQL_SCHEMES = ("postgresql://", "postgres://")
 
 _ORIGIN = re.compile(r"(?:(?P<route>[^/:*]+)/)?(?:\*|tool:.+|agent:(?:[^#]+|.*://.*))")
+_ARGUMENT = re.compile(r"(?!\$\.)[^.*\[\],]+(?:\.(?!\d+(?:\.|$))[^.*\[\],]+)*")
 _SDK_ORIGIN = re.compile(r"user|memory:.+")
 
 
@@ -49,6 +50,9 @@ class FlowRule(Rule, frozen=True):
 
     forbid_origins: tuple[str, ...] = ()
     allow_origins: tuple[str, ...] | None = None
+    arguments: tuple[str, ...] | None = None
+    """With these, even none, it fires only if a value that steers the call has nobody to vouch for it."""
+    vouched_by: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +61,20 @@ class FlowRule(Rule, frozen=True):
         _check_origins("forbid_origins", self.forbid_origins)
         # An origin that only an SDK sees may be allowed, but not forbidden: the gateway could not enforce that.
         _check_origins("allow_origins", [each for each in self.allow_origins or () if not _SDK_ORIGIN.fullmatch(each)])
+        if self.vouched_by is not None and self.arguments is None:
+            raise ValueError("vouched_by: it applies to values, so name their arguments too, or write arguments = []")
+        _check_origins("vouched_by", [each for each in self.vouchers if each != "user"])
+        check_patterns("arguments", self.arguments)
+        for path in self.arguments or ():
+            if not _ARGUMENT.fullmatch(path):
+                raise ValueError(
+                    f'arguments: {path!r} must be a name or a dotted path, such as "payee.account". '
+                    "Every value beneath it counts, so a list needs no index or *"
+                )
+
+    @property
+    def vouchers(self) -> tuple[str, ...]:
+        return () if self.arguments is None else ("user",) if self.vouched_by is None else self.vouched_by
 
 
 def _check_origins(field: str, patterns: Collection[str]) -> None:
@@ -86,6 +104,17 @@ class FlowSettings(Section, frozen=True):
             in_origins = [found["route"] for each in rule.forbid_origins if (found := _ORIGIN.fullmatch(each))]
             check_routes(f"flow rule {rule.id}: routes", rule.routes or (), routes)
             check_routes(f"flow rule {rule.id}: forbid_origins", in_origins, routes)
+            in_vouchers = [found["route"] for each in rule.vouchers if (found := _ORIGIN.fullmatch(each))]
+            check_routes(f"flow rule {rule.id}: vouched_by", in_vouchers, routes)
+
+    def notes(self, has_model_route: bool) -> list[str]:
+        """What an operator should hear at start-up."""
+        if has_model_route or not (names := [rule.id for rule in self.rules if "user" in rule.vouchers]):
+            return []
+        return [
+            f'there is no model route, so Wake sees no prompts and "user" vouches for nothing in the flow '
+            f'rule{"s" * (len(names) > 1)} {", ".join(names)}. Add a route of kind "model", and have agents call it'
+        ]
 
 
 def check_rules(rules: Sequence[Rule], flow: FlowSettings, routes: Collection[str]) -> None:

@@ -5,9 +5,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from wake.schema import events
-from wake_gateway.brake.brake import Brake
+from wake.schema.names import outermost
+from wake_gateway.brake.brake import MAX_ORIGIN_LENGTH, Brake
 from wake_gateway.brake.breakers.breakers import Breakers
 from wake_gateway.brake.policy.verdict import Denial
+from wake_gateway.brake.values.tracker import Arrival, ModelReply
 from wake_gateway.capture.fair_cache import FairCache
 from wake_gateway.capture.recorder import Recorder
 from wake_gateway.core.context import RequestContext
@@ -45,6 +47,9 @@ class Applier:
             effects.PropagateOrigins: lambda it: brake.propagate_origins(
                 it.context.caller, it.context.route.name, it.context.receiver
             ),
+            effects.NoteResult: self._note_result,
+            effects.NoteTalk: self._note_talk,
+            effects.NoteReply: self._note_reply,
             effects.CountSuccess: lambda it: brake.record_success(it.call, completed_task=it.task),
             effects.Remember: lambda it: brake.remember(it.context.owner, it.owned_ids, it.continuations),
             effects.NoteTools: lambda it: brake.tools.listed(it.route, it.names),
@@ -80,6 +85,28 @@ class Applier:
         if epoch := self._brake.epoch():
             effect.event.attributes.setdefault(events.BRAKE_EPOCH, epoch)
         return self._recorder.record(effect.event, effect.payload, is_finished=type(effect) is effects.Finish)
+
+    def _note_result(self, it: effects.NoteResult) -> Future[None] | None:
+        origin = (it.context.route.name, it.origin[:MAX_ORIGIN_LENGTH])
+        arrival = Arrival(
+            origin, it.content, it.form, it.event.attributes[events.EVENT_ID] if it.event else None, it.call
+        )
+        return self._brake.follow(self._brake.content.note_result(it.context.caller, arrival))
+
+    def _note_talk(self, it: effects.NoteTalk) -> Future[None] | None:
+        context, event = it.context, it.event.attributes[events.EVENT_ID]
+        holders, other = self._brake.agents.holders(context.caller), context.receiver or ""
+        origin = (context.route.name, f"agent:{other}" if it.is_reply else holders.origin)
+        senders, receiver = ((outermost(other),), context.caller.name) if it.is_reply else (holders.read_from, other)
+        arrival = Arrival(origin, it.content, "a2a", event)
+        return self._brake.follow(
+            self._brake.content.note_talk(senders, outermost(receiver), arrival, is_reply=it.is_reply)
+        )
+
+    def _note_reply(self, it: effects.NoteReply) -> Future[None] | None:
+        origins = [(it.context.route.name, origin) for origin in it.origins]
+        reply = ModelReply(it.reply, it.event.attributes[events.EVENT_ID], it.handles, origins)
+        return self._brake.follow(self._brake.content.note_reply(it.context.caller, it.trace, reply, it.size))
 
     def _inject(self, effect: effects.Inject) -> None:
         if (stream := self.streams.get(effect.stream)) is not None:

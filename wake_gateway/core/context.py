@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from wake.schema import events
 from wake.schema.link import Link, read_link
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.capture.events import EventBuilder
 from wake_gateway.capture.payloads import value_payload
 from wake_gateway.core.routes import Outgoing, Route, Site
@@ -47,9 +47,18 @@ class RequestContext(msgspec.Struct, eq=False):
     approval: str | None = None
     """`approval:<id>`, if a rule asked a person about the request."""
 
-    def call(self, tool: str | None = None, arguments: bytes | Raw | None = None, *, is_message: bool = False) -> Call:
+    def call(
+        self,
+        tool: str | None = None,
+        arguments: bytes | Raw | None = None,
+        *,
+        is_message: bool = False,
+        trace: Trace | None = None,
+    ) -> Call:
         path = self.route.prefix + self.rest
-        return Call(self.caller, self.route.name, path, tool, self.receiver, is_message, arguments=arguments)
+        return Call(
+            self.caller, self.route.name, path, tool, self.receiver, is_message, arguments=arguments, trace=trace
+        )
 
     def link(self, metadata: object = None) -> Link:
         return read_link(self.head.text(b"traceparent"), self.head.text(b"wake-parents"), metadata)

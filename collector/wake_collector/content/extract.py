@@ -60,7 +60,7 @@ def _extract(attributes: Mapping[str, Any], body: object) -> EventText:
         return EventText()
     sent, received = parts.get("input"), parts.get("output")
     if kind == events.AGENT_MESSAGE and "content" in parts:
-        message = _segments(USER, _a2a_text(parts["content"]))
+        message = _segments(USER, a2a_text(parts["content"]))
         return EventText(message, message)
     if kind == events.MODEL_CALL and attributes.get(events.CAPTURE) == events.BY_SDK:
         # An SDK records the messages alone, without a request or a reply around them.
@@ -72,7 +72,7 @@ def _extract(attributes: Mapping[str, Any], body: object) -> EventText:
         return EventText()
     if kind == events.DENIED and events.TOOL_NAME not in attributes and "name" not in fields(sent):
         context = model_speech(sent, None).sent if isinstance(sent, dict) else ()
-        return EventText(context or _segments(USER, _a2a_text(sent)))
+        return EventText(context or _segments(USER, a2a_text(sent)))
     if kind in (events.TOOL_CALL, events.MCP_MESSAGE, events.DENIED) and (sent, received) != (None, None):
         name = attributes.get(events.TOOL_NAME) or fields(sent).get("name")
         call = request(name, arguments_of(attributes, sent), attributes.get(events.TOOL_CALL_ID))
@@ -88,11 +88,27 @@ def _segments(role: str, text: str) -> tuple[Segment, ...]:
     return (Segment(role, text),) if text else ()
 
 
+def mcp_texts(result: object) -> tuple[list[str], object]:
+    """A result's texts as they were written, and its structured content or None."""
+    given = fields(result)
+    if not (blocks := _mcp_blocks(given)) and "structuredContent" not in given:
+        return [flatten(result)], None
+    texts = [each if isinstance(each, str) else flatten(each) for each in map(_mcp_block, blocks) if each]
+    structured = given.get("structuredContent")
+    # Some servers wrap any text as {"result": text}.
+    is_wrapped = len(texts) == 1 and list(fields(structured).values()) == texts
+    return texts, None if is_wrapped else structured
+
+
+def _mcp_blocks(result: Mapping[str, Any]) -> list[Any]:
+    return items(result.get("content") or result.get("contents")) or [
+        fields(message).get("content") for message in items(result.get("messages"))
+    ]
+
+
 def mcp_text(result: object) -> str:
     given = fields(result)
-    blocks = items(given.get("content") or given.get("contents")) or [
-        fields(message).get("content") for message in items(given.get("messages"))
-    ]
+    blocks = _mcp_blocks(given)
     if not blocks and "structuredContent" not in given:
         return flatten(given.get("body", result))
     text = flatten([_mcp_block(block) for block in blocks])
@@ -121,7 +137,7 @@ def _mcp_block(block: object) -> object:
     return None if "data" in given or "blob" in given else block
 
 
-def _a2a_text(content: object) -> str:
+def a2a_text(content: object) -> str:
     pieces = list(_a2a_pieces(content))
     return flatten("".join(pieces).strip() if pieces else _without_envelope(content))
 

@@ -30,6 +30,7 @@ _ACCOUNT = re.compile(r"[a-z]{2}\d\d[a-z0-9]{10,30}|\d{9,34}|0x[0-9a-f]{40}|bc1[
 # Without a scheme, `www.` or a path, only these endings tell a host from a file's name or a missing space.
 _USUAL_ENDING = re.compile("com|net|org|edu|gov|io|co|info|biz|xyz|dev|app|ai|me|us|uk|de|fr|ru|cn|example|test")
 _GROUPS = re.compile(r"\b[A-Za-z]{2}\d\d(?:[ \u00a0\u202f-][A-Z0-9]{4}){2,7}(?:[ \u00a0\u202f-]\d{1,3})?\b")
+_GAP = re.compile(r"\W")
 
 _INVISIBLE = re.compile("[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff]+")
 _CYRILLIC = (
@@ -78,7 +79,18 @@ def addresses(text: str) -> Iterator[tuple[str, Span]]:
         if len(found[0]) > 3 and not found[0].isalpha() and is_address(found[0]):
             yield _normal(found[0]), found.span()
     for found in _GROUPS.finditer(text):
-        yield re.sub(r"\W", "", found[0].lower()), found.span()
+        account = _account(found[0])
+        yield _GAP.sub("", account).lower(), (found.start(), found.start() + len(account))
+
+
+def ungrouped(text: str) -> str:
+    """With each account number that is written in groups as one word."""
+
+    def join(found: re.Match[str]) -> str:
+        account = _account(found[0])
+        return _GAP.sub("", account) + found[0][len(account) :]
+
+    return _GROUPS.sub(join, text)
 
 
 def is_address(written: str) -> bool:
@@ -111,6 +123,15 @@ def decoded(text: str) -> Iterator[str]:
                 if "".join((plain := decode(code).decode()).split()).isprintable():
                     yield plain
                     break
+
+
+def _account(groups: str) -> str:
+    """The last group may be an amount or a word that follows the account. An IBAN's check digits tell."""
+    for each in (groups, groups[: max(gap.start() for gap in _GAP.finditer(groups))]):
+        bare = _GAP.sub("", each)
+        if bare.isascii() and int("".join(str(int(letter, 36)) for letter in bare[4:] + bare[:4])) % 97 == 1:
+            return each
+    return groups
 
 
 def _composed(text: str) -> str:

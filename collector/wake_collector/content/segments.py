@@ -39,9 +39,11 @@ class EventText(msgspec.Struct, frozen=True):
 
 
 def request(name: object, arguments: object, call: object = "") -> Segment:
-    return Segment(
-        REQUEST, flatten(arguments), string(call), string(name), digest(storable(canonical(arguments or {})))
-    )
+    return Segment(REQUEST, flatten(arguments), string(call), string(name), digest_of_arguments(arguments))
+
+
+def digest_of_arguments(arguments: object) -> int:
+    return digest(storable(canonical(arguments or {})))
 
 
 def canonical(value: object) -> str:

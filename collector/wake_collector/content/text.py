@@ -22,14 +22,18 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 def flatten(value: object) -> str:
     """A line for each field, with the escapes of JSON, Python, HTML and URLs undone, and a digest for long base64."""
-    text = value if isinstance(value, str) else "\n".join(_lines(value, ""))
+    text = unescaped(value if isinstance(value, str) else "\n".join(_lines(value, "")))
+    return _BASE64.sub(_without_base64, text) if len(text) >= 1024 else text
+
+
+def unescaped(text: str) -> str:
     if "\\" in text:
         text = _ESCAPE.sub(_unescape, text)
     if "&" in text:
         text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
     if "%" in text:
         text = _PERCENT.sub(lambda found: unquote(found[0]), text)
-    return storable(_BASE64.sub(_without_base64, text) if len(text) >= 1024 else text)
+    return storable(text)
 
 
 def values_by_line(flattened: str) -> Iterator[str]:

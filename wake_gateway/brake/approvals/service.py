@@ -72,7 +72,7 @@ class Approvals:
             _storable(redact_text(request)),
             redact(arguments).text.decode(errors="backslashreplace"),
             tuple(dict.fromkeys(_storable(redact_text(each.reason)) for each in asked)),
-            tuple(map(_redacted, _values_in(asked))),
+            tuple(_values_in(asked)),
         )
         standing = await self._store.run_background(self._rows.join_or_open, new, content)
         if standing is None:
@@ -151,7 +151,7 @@ class Approvals:
 
 def unaskable(asked: Sequence[Ask], why: str) -> Denial:
     message = f"Wake refused this call. It needs a person's approval under {asked[0].reason}. But {why}."
-    return Denial(tuple(dict.fromkeys(each.cause for each in asked)), message)
+    return Denial(tuple(dict.fromkeys(each.cause for each in asked)), message, _details(asked))
 
 
 def denial_while(request: ApprovalRequest, asked: Sequence[Ask]) -> Denial:
@@ -165,7 +165,7 @@ def denial_while(request: ApprovalRequest, asked: Sequence[Ask]) -> Denial:
     else:
         rest = f"The approval {request.id} was for one call, and is spent. Call again only to have it done once more."
     causes = (f"approval:{request.id}", *dict.fromkeys(each.cause for each in asked))
-    return Denial(causes, f"{opening} {rest}", {"approval": request.state})
+    return Denial(causes, f"{opening} {rest}", {"approval": request.state} | _details(asked))
 
 
 def _storable(text: str) -> str:
@@ -177,5 +177,5 @@ def _values_in(asked: Sequence[Ask]) -> list[JudgedValue]:
     return list(dict.fromkeys(value for each in asked for value in each.values))
 
 
-def _redacted(judged: JudgedValue) -> JudgedValue:
-    return replace(judged, value=_storable(redact_text(judged.value)), reason=_storable(redact_text(judged.reason)))
+def _details(asked: Sequence[Ask]) -> dict[str, object]:
+    return {"values": values} if (values := _values_in(asked)) else {}

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from wake.schema.names import lineage, names_under
+from wake.schema.names import lineage, names_under, outermost
 from wake_gateway.brake.policy.selector import PatternIndex, Selector, SelectorIndex
 from wake_gateway.config.brake import FlowRule
+from wake_gateway.config.patterns import LOCAL, matches_any
+from wake_gateway.identity.caller import Caller
 
 MAX_ORIGINS = 256
 CACHED_ORIGINS = 8192
@@ -18,6 +20,9 @@ type Origin = tuple[str, str]
 
 EVERY = "*"
 TOO_MANY: Origin = (f"more than {MAX_ORIGINS} origins entered it, or an agent that it heard from, in one window", EVERY)
+"""Only release 0.1.0 stored this."""
+UNLISTED: Origin = (f"more than {MAX_ORIGINS} origins entered it, or an agent that it heard from", EVERY)
+"""A condition can't read all of `origins`. Flow rules lose nothing, since origins that they forbid are kept."""
 TRUNCATED_CHAIN: Origin = ("its chain of actors is cut, or that of an agent that it heard from", EVERY)
 
 
@@ -34,12 +39,38 @@ class FlowRules:
         self._allowed = PatternIndex([rule.allow_origins for rule in rules])
         self._restrictive = sum(1 << position for position, rule in enumerate(rules) if rule.forbid_origins)
         self._restrictive |= self._all & ~self._allowed.matching([EVERY])
+        self._vouchers = PatternIndex([rule.vouchers for rule in rules])
+        self.judging_values = sum(1 << place for place, rule in enumerate(rules) if rule.arguments is not None)
+        self.judges = lru_cache(CACHED_ORIGINS)(self._judges)
+        self.watches_local = watches_all or any(
+            rule.allow_origins is not None or any(map(_may_name_local, rule.forbid_origins)) for rule in rules
+        )
+        """Whether a verdict may depend on the results of local tools."""
         self.violated_by = lru_cache(CACHED_ORIGINS)(self._violated_by)
+
+    def _judges(self, caller: Caller) -> bool:
+        """Whether a rule may judge the values of this caller, or of one that shares its content."""
+        own = outermost(caller.name)
+        return any(
+            rule.callers is None
+            or caller.chain_truncated
+            or any(outermost(each.removesuffix("*")) == own or matches_any(each, caller.under) for each in rule.callers)
+            for rule in self.rules
+            if rule.arguments is not None
+        )
+
+    def matters(self, origin: Origin) -> bool:
+        """Whether some verdict may depend on it."""
+        return self.watches_all or self.violated_by(origin) != 0
+
+    def listed_by(self, origin: Origin) -> int:
+        """The rules whose `vouched_by` has it."""
+        return self._vouchers.matching(_spellings(*origin, lineage)) if origin[1] != EVERY else 0
 
     def _violated_by(self, origin: Origin) -> int:
         route, name = origin
         if name == EVERY:
-            return self._restrictive
+            return 0 if origin == UNLISTED else self._restrictive
         forbidden = self._forbidden.matching(_spellings(route, name, names_under))
         return forbidden | self._all & ~self._allowed.matching(_spellings(route, name, lineage))
 
@@ -50,3 +81,15 @@ def _spellings(route: str, origin: str, covering: Callable[[str], Sequence[str]]
     if origin.startswith("agent:"):
         names = [f"agent:{agent}" for agent in covering(origin.removeprefix("agent:"))]
     return names + [f"{route}/{each}" for each in names]
+
+
+def _may_name_local(pattern: str) -> bool:
+    local = f"tool:{LOCAL}"
+    name = (
+        pattern
+        if pattern.startswith(("tool:", "agent:"))
+        else pattern.rpartition("/")[2]
+        if local not in pattern
+        else local
+    )
+    return name.startswith(local) or matches_any(name, [local])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from wake_gateway.brake.policy.arguments import Ambiguous, ArgumentReader, with_nul_texts
 from wake_gateway.brake.policy.flow import EVERY, FlowRules, Origin
+from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.brake.policy.selector import Selector, SelectorIndex
 from wake_gateway.brake.policy.verdict import Call, Denial
 from wake_gateway.config.brake import FlowRule, Rule
@@ -26,6 +27,7 @@ class Firing(NamedTuple):
     ambiguity: str | None = None
     origins: Sequence[Origin] = ()
     """Those that a flow rule forbids."""
+    values: tuple[JudgedValue, ...] = ()
 
     @property
     def cause(self) -> str:
@@ -144,7 +146,9 @@ class RuleSet:
 def reason_for(firing: Firing) -> str:
     """Names the rule, and says why it fired, with no full stop."""
     rule, reasons = firing.rule, []
-    if firing.origins:
+    if firing.values:
+        reasons += [each.reason for each in firing.values[:ORIGINS_IN_MESSAGE]]
+    elif firing.origins:
         names = sorted({name for _, name in firing.origins})
         shown = ", ".join(name[:100] for name in names[:ORIGINS_IN_MESSAGE])
         reasons.append(_why_every(firing.origins) or f"it may not follow content from {shown}")
@@ -165,6 +169,8 @@ def denial_for(firings: Sequence[Firing]) -> Denial:
         details = {"origins": [EVERY], "every_origin": every}
     elif first.origins:
         details = {"origins": sorted({name for _, name in first.origins})}
+    if values := list(dict.fromkeys(value for each in firings for value in each.values)):
+        details["values"] = values
     if why := first.ambiguity or first.failure:
         details["undecided"] = why
         advice = "If the arguments are at fault, correct them and call again. Otherwise tell the user."

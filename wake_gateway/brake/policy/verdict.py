@@ -1,6 +1,6 @@
 """What the brake is asked, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -9,7 +9,46 @@ from msgspec import Raw
 from wake_collector.content.models.usage import Usage
 from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.identity.caller import Caller
+from wake_gateway.protocols.contexts import ModelContext
 from wake_gateway.protocols.http import Problem
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    """What a model is sent."""
+
+    context: ModelContext
+    roles: Mapping[str, str]
+    """The members that the model reads, with who says each."""
+    continues: Sequence[str] = ()
+    """The ids under which its provider keeps the conversation so far."""
+
+
+class Trace(msgspec.Struct, eq=False, weakref=True):
+    """What the brake has worked out about one call, kept from its verdict to its result."""
+
+    prompt: Prompt | None = None
+    url: str = ""
+    """Of a plain HTTP request."""
+    is_followed: bool = False
+    """Whether any rule needs to know what the call brings back."""
+    turns: tuple[bytes, ...] | None = None
+    """The model calls that asked for it. A model call's is its own, which its local tool calls share."""
+    arguments: Any = None
+    asked_about: bytes = b""
+    """The prints of the values that a person must approve. If the call is then admitted, they were approved."""
+    replying: Any = None
+
+
+class Judgement(msgspec.Struct, frozen=True):
+    """What one rule makes of a call's values. It fires if there are `values` or a `problem`."""
+
+    values: tuple[JudgedValue, ...] = ()
+    problem: str | None = None
+    """Why the arguments can't be read."""
+    is_ambiguous: bool = False
+    has_conversation: bool = False
+    prints: bytes = b""
+    """Of the `values`."""
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -40,6 +79,7 @@ class Call(msgspec.Struct, frozen=True):
     """The model that a model call names."""
     is_run_by_provider: bool = False
     """A tool that a model's provider may run, with arguments that the gateway never sees."""
+    trace: Trace | None = None
 
 
 class Denial(msgspec.Struct, frozen=True):

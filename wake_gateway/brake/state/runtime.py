@@ -55,12 +55,17 @@ class Namespace(StrEnum):
     AWS_ROLES = "roles"
     APPROVALS = "approvals"
     APPROVAL_CONTENTS = "asked"
+    ENTRIES = "entries"
+    JOURNALS = "journals"
+    MARKS = "marks"
+    FORBIDDEN_CALLS = "forbidden"
 
 
-# Forgetting an origin or a proof early would let a call through, so those only ever expire.
-_UNCAPPED = (Namespace.ORIGINS, Namespace.PROOFS)
+# Forgetting an origin or a proof early would let a call through, so those only ever expire. Journals and marks
+# have limits of their own.
+_UNCAPPED = (Namespace.ORIGINS, Namespace.PROOFS, Namespace.JOURNALS, Namespace.MARKS)
 # In these the item is an agent's name. The limit is for each agent, so that none can push out another's rows.
-_CAPPED_BY_ITEM = (Namespace.CONTINUATIONS, Namespace.OWNERS)
+_CAPPED_BY_ITEM = (Namespace.FORBIDDEN_CALLS, Namespace.CONTINUATIONS, Namespace.OWNERS)
 
 
 class ExpiringRow(NamedTuple):
@@ -140,6 +145,10 @@ class RuntimeStore:
         if names is None:
             return self._database.read(sql, namespace.value, time.time())
         return self._among(f"{sql} AND name", map(digest, names), namespace.value, time.time())
+
+    def get_from(self, namespaces: Collection[Namespace], names: Iterable[str]) -> list[tuple[bytes, float]]:
+        sql = f"SELECT value, until FROM wake_marks WHERE space IN ({placeholders(namespaces)}) AND until > ? AND name"
+        return self._among(sql, map(digest, names), *(each.value for each in namespaces), time.time())
 
     def delete(self, namespace: Namespace, name: str, item: str | None = None) -> None:
         sql = "DELETE FROM wake_marks WHERE space = ? AND name = ? AND item = coalesce(?, item)"

@@ -7,18 +7,19 @@ the holder, and a new sub-agent or instance neither starts clean nor takes memor
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
 import msgspec
 
-from wake_gateway.brake.policy.flow import EVERY, MAX_ORIGINS, TOO_MANY, FlowRules, Origin
+from wake_gateway.brake.policy.flow import MAX_ORIGINS, FlowRules, Origin
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.runtime import ExpiringRow
 from wake_gateway.brake.state.store import Store
 from wake_gateway.brake.state.write_behind import BY_ITEM, WriteBehind
 from wake_gateway.brake.tracking import origin_rows
+from wake_gateway.brake.tracking.origin_entries import REMEMBERED_WINDOWS, Entries, Held, Passing, in_place_of
 from wake_gateway.brake.tracking.origin_rows import Expiries
 
 CACHED_ORIGINS = 100_000
@@ -38,6 +39,8 @@ class _Holding(msgspec.Struct):
 
     origins: dict[Origin, _Expiry] = {}
     violated: int = 0
+    entries: Entries = {}
+    """Only in memory. After a restart each origin counts as a new entry, and so passes on once more."""
 
 
 class _Origins:
@@ -65,30 +68,46 @@ class _Origins:
     def add(self, holders: Iterable[str], origins: Collection[Origin]) -> Future[None] | None:
         """The content may pass on return, or else when the future is done."""
         until = time.time() + self._window
-        due = []
+        due: list[tuple[str, Origin, _Expiry]] = []
         for holder in holders:
             holding = self._holdings.get(holder) or self._load(holder)
             for origin in origins:
-                expiry = holding.origins.get(origin)
-                if expiry is None:
-                    origin, expiry = self._insert(holding, origin, until)
-                expiry.until = until
-                if expiry.stored < until:
-                    due.append((holder, origin, expiry))
-        return self._write(due, until + self._window * SLACK) if due else None
+                if (expiry := holding.origins.get(origin)) is not None and expiry.stored >= until:
+                    expiry.until = until
+                else:
+                    due += self._extend(holder, holding, {origin: until})
+        return self._write(due) if due else None
 
     async def flush(self) -> None:
         """Finishes the writes that no content waited for."""
         await self._behind.save()
 
-    def _write(self, due: list[tuple[str, Origin, _Expiry]], until: float) -> Future[None] | None:
+    def _extend(
+        self, holder: str, holding: _Holding, origins: Mapping[Origin, float]
+    ) -> list[tuple[str, Origin, _Expiry]]:
+        """Gives those whose rows must be written."""
+        due = []
+        for given, until in origins.items():
+            if given not in holding.origins and len(holding.origins) >= MAX_ORIGINS:
+                self._set_origins(holding, holding.origins, time.time())
+            for origin in in_place_of(given, holding.origins, self._flow):
+                if (expiry := holding.origins.get(origin)) is None:
+                    expiry = holding.origins[origin] = _Expiry()
+                    holding.violated |= self._flow.violated_by(origin)
+                    self._size += 1
+                expiry.until = max(expiry.until, until)
+                if expiry.stored < until:
+                    due.append((holder, origin, expiry))
+        return due
+
+    def _write(self, due: list[tuple[str, Origin, _Expiry]]) -> Future[None] | None:
         self._shrink()
-        rows = [origin_rows.row(holder, origin, until) for holder, origin, _ in due]
+        rows = [origin_rows.row(holder, origin, each.until + self._window * SLACK) for holder, origin, each in due]
 
         def save(write: Callable[[list[ExpiringRow]], object]) -> None:
             write(rows)
-            for _, _, expiry in due:
-                expiry.stored = max(expiry.stored, until)
+            for (_, _, expiry), row in zip(due, rows, strict=True):
+                expiry.stored = max(expiry.stored, row.until)
 
         if self._flow.watches_all or any(self._flow.violated_by(origin) for _, origin, _ in due):
             return self._store.submit_write(save, self._store.runtime.put)
@@ -104,17 +123,6 @@ class _Origins:
     def _shrink(self) -> None:
         while self._size > CACHED_ORIGINS:
             self._size -= 1 + len(self._holdings.popitem(last=False)[1].origins)
-
-    def _insert(self, holding: _Holding, origin: Origin, until: float) -> tuple[Origin, _Expiry]:
-        if len(holding.origins) >= MAX_ORIGINS and origin[1] != EVERY:
-            self._set_origins(holding, holding.origins, until - self._window)
-            if len(holding.origins) >= MAX_ORIGINS:
-                origin = TOO_MANY
-        if origin not in holding.origins:
-            holding.origins[origin] = _Expiry()
-            holding.violated |= self._flow.violated_by(origin)
-            self._size += 1
-        return origin, holding.origins[origin]
 
     def _set_origins(self, holding: _Holding, origins: dict[Origin, _Expiry], now: float) -> None:
         """Replaces the holding's origins with those of `origins` that have not expired."""
@@ -140,7 +148,32 @@ class LocalOrigins(_Origins):
 
     def pass_on(self, senders: Sequence[str], holders: Sequence[str], *added: Origin) -> Future[None] | None:
         """Gives `holders` the senders' origins, and `added`."""
-        return self.add(holders, (*added, *self._cached(senders)))
+        passing, given = Passing(self._flow, time.time(), self._window), list(map(self._held, senders))
+        self._gain({holder: passing.pass_on(given, self._held(holder)) for holder in holders})
+        return self.add(holders, added)
+
+    def renew(self, holders: Sequence[str], origins: Collection[Origin]) -> Future[None] | None:
+        """Keeps origins that came by talk for another window."""
+        passing = Passing(self._flow, time.time(), self._window)
+        return self._gain({holder: passing.renew(self._held(holder), origins) for holder in holders})
+
+    async def forbidden_in(self, holders: Sequence[str]) -> Collection[Origin]:
+        if not (self._flow.watches_all or self.may_violate(holders, -1)):
+            return ()
+        return sorted(filter(self._flow.matters, self._cached(holders)))
+
+    async def carried(self, senders: Sequence[str], receiver: str) -> Collection[Origin]:
+        return Passing(self._flow, time.time(), self._window).carried(map(self._held, senders), self._held(receiver))
+
+    def _held(self, holder: str) -> Held:
+        holding = self._holdings.get(holder) or self._load(holder)
+        return Held(holder, {origin: expiry.until for origin, expiry in holding.origins.items()}, holding.entries)
+
+    def _gain(self, gained: Mapping[str, Mapping[Origin, float]]) -> Future[None] | None:
+        due = []
+        for holder, origins in gained.items():
+            due += self._extend(holder, self._holdings.get(holder) or self._load(holder), origins)
+        return self._write(due) if due else None
 
     async def listed(self, holders: Collection[str] | None) -> Expiries:
         """Includes the origins that wait for room on the disk, and leaves out the slack where the cache knows it."""
@@ -185,11 +218,18 @@ class SharedOrigins(_Origins):
         return True
 
     async def of(self, holders: Sequence[str]) -> Collection[Origin]:
-        found: set[Origin] = set()
-        for origins in (await self._store.query(origin_rows.read, self._store.runtime, holders)).values():
-            # Replicas that write at once can take a holder past the limit.
-            found.update(origins, [TOO_MANY] if len(origins) > MAX_ORIGINS else [])
-        return found
+        found = await self._store.query(origin_rows.read, self._store.runtime, holders)
+        return {origin for origins in found.values() for origin in origins}
+
+    async def forbidden_in(self, holders: Sequence[str]) -> Collection[Origin]:
+        return sorted(filter(self._flow.matters, await self.of(holders)))
+
+    async def carried(self, senders: Sequence[str], receiver: str) -> Collection[Origin]:
+        held = await self._store.query(origin_rows.read_held, self._store.runtime, {*senders, receiver})
+        return self._passing().carried([held[each] for each in senders], held[receiver])
+
+    def renew(self, holders: Sequence[str], origins: Collection[Origin]) -> Future[None] | None:
+        return self._store.submit_write(self._renew, holders, origins)
 
     def pass_on(self, senders: Sequence[str], holders: Sequence[str], *added: Origin) -> Future[None] | None:
         if self._flow.rules or self._flow.watches_all:
@@ -216,4 +256,32 @@ class SharedOrigins(_Origins):
                     raise
 
     def _copy(self, senders: Sequence[str], holders: Sequence[str], added: Sequence[Origin]) -> None:
-        origin_rows.inherit(self._store.runtime, senders, holders, added, self._window, self._window * SLACK)
+        held, passing = origin_rows.read_held(self._store.runtime, {*senders, *holders}), self._passing()
+        given, until = [held[each] for each in senders], time.time() + self._window
+        gained = {}
+        for holder in holders:
+            due = [each for each in added if held[holder].until.get(each, 0) < until]
+            gained[holder] = passing.pass_on(given, held[holder]) | dict.fromkeys(due, until + self._window * SLACK)
+        self._put(held, gained, passing)
+
+    def _renew(self, holders: Sequence[str], origins: Collection[Origin]) -> None:
+        held, passing = origin_rows.read_held(self._store.runtime, holders), self._passing()
+        until = time.time() + self._window
+        due = {name: [each for each in origins if one.until.get(each, 0) < until] for name, one in held.items()}
+        self._put(held, {name: passing.renew(one, due[name]) for name, one in held.items()}, passing)
+
+    def _passing(self) -> Passing:
+        return Passing(self._flow, time.time(), self._window, self._window * SLACK)
+
+    def _put(self, held: Mapping[str, Held], gained: Mapping[str, Mapping[Origin, float]], passing: Passing) -> None:
+        rows, remembered = [], time.time() + self._window * REMEMBERED_WINDOWS
+        for holder, origins in gained.items():
+            live = set(held[holder].until)
+            for given, until in origins.items():
+                live.update(kept := in_place_of(given, live, self._flow))
+                rows += [origin_rows.row(holder, origin, until) for origin in kept]
+        self._store.runtime.put(rows)
+        # Second, since an entry without its origin would keep that origin from ever coming.
+        self._store.runtime.put(
+            origin_rows.entries_row(*key, each, remembered) for key, each in passing.changed.items()
+        )

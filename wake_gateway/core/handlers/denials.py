@@ -59,6 +59,9 @@ def denied_event(context: RequestContext, denied: DeniedCall, problem: Problem, 
         "recorded_as": denied.recorded_as,
     }
     parts = {key: _payload_for(value) for key, value in said.items() if value is not None}
+    if "values" in parts:
+        # Both quote the call's arguments.
+        parts |= {key: context.events.said(parts[key]) for key in ("values", "message")}
     if denied.input is not None:
         parts["input"] = context.events.said(denied.input)
     event = context.events.draft(events.DENIED, "denied", denied.link, attributes)

@@ -1,12 +1,13 @@
 """What a handler asks to have done. `core/applier.py` does each, in order, before the step's bytes go on."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
 
 from wake.schema.events import Event
 from wake.schema.link import Link
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.brake.tools.pins import Page
 from wake_gateway.capture.payloads import Payload
 from wake_gateway.core.context import RequestContext
@@ -44,6 +45,39 @@ class PropagateOrigins(Effect, frozen=True):
     """The caller's message is about to reach the request's receiver, and brings the caller's origins along."""
 
     context: RequestContext
+
+
+class NoteResult(Effect, frozen=True):
+    """A result is about to reach the request's caller. `form` is `mcp` or `text`."""
+
+    context: RequestContext
+    origin: str
+    content: bytes | msgspec.Raw
+    form: str
+    event: Event | None
+    call: Call | None = None
+
+
+class NoteTalk(Effect, frozen=True):
+    """The caller's A2A message is about to reach the request's receiver, or that agent's reply to reach the caller."""
+
+    context: RequestContext
+    content: bytes | msgspec.Raw
+    event: Event
+    is_reply: bool
+
+
+class NoteReply(Effect, frozen=True):
+    """A model call has ended, with this whole reply or none. Its provider keeps the conversation under `handles`."""
+
+    context: RequestContext
+    trace: Trace
+    reply: object
+    size: int
+    event: Event
+    handles: Sequence[str] = ()
+    origins: Sequence[str] = ()
+    """Of the tools that the provider ran."""
 
 
 class CountSuccess(Effect, frozen=True):

@@ -7,7 +7,7 @@ from wake.schema import events
 from wake.schema.events import Event
 from wake.schema.link import Link
 from wake_collector.content.models.api import ModelApi
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.capture.payloads import Payload, json_payload
 from wake_gateway.config.patterns import LOCAL
@@ -36,9 +36,11 @@ class LocalCalls:
         offered: bytes,
         storage: ModelStorage | None,
         origins: Collection[str],
+        trace: Trace | None,
     ) -> None:
         self.context, self.offered, self.reply = context, offered, GatedReply(api)
         self._model, self._storage, self._origins = model, storage, origins
+        self._turns = trace.turns if trace else None
         self._link: Link = context.link()
         self._last_sent = monotonic()
 
@@ -70,7 +72,14 @@ class LocalCalls:
         context, tool = self.context, LOCAL + asked.name
         path = context.route.prefix + context.rest
         return Call(
-            context.caller, context.route.name, path, tool, is_local=True, arguments=asked.arguments, model=self._model
+            context.caller,
+            context.route.name,
+            path,
+            tool,
+            is_local=True,
+            arguments=asked.arguments,
+            model=self._model,
+            trace=Trace(turns=self._turns),
         )
 
     def passed(self, asked: ToolCall, would_deny: Sequence[str], approval: str | None) -> list[Effect]:

@@ -14,7 +14,7 @@ from wake_collector.content.models.registry import USUAL_API, Endpoint, endpoint
 from wake_collector.content.models.usage import Usage, estimate_input
 from wake_gateway.brake.breakers import model_turns
 from wake_gateway.brake.policy.provider_tools import with_provider_tools
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Prompt, Trace
 from wake_gateway.brake.spend import demands
 from wake_gateway.capture.events import label
 from wake_gateway.capture.payloads import NULL, Payload, context_payload
@@ -23,7 +23,7 @@ from wake_gateway.core import request_checks
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.base import ProtocolHandler, failure_payload
 from wake_gateway.core.handlers.denials import MAX_INPUT_BYTES, DeniedCall
-from wake_gateway.core.handlers.effects import AddOrigin, CountAnswer
+from wake_gateway.core.handlers.effects import AddOrigin, CountAnswer, NoteReply
 from wake_gateway.core.handlers.local_calls import LocalCalls
 from wake_gateway.core.handlers.model_reply import ModelReply
 from wake_gateway.core.handlers.model_storage import ModelStorage
@@ -59,6 +59,7 @@ class ModelHandler(ProtocolHandler):
     _event: Event | None = None
     _storage: ModelStorage | None = None
     _watched: Call | None = None
+    _trace: Trace | None = None
     _is_streamed = False
     _framing: Framing | None = None
     _usage_option: Json | None = None
@@ -108,6 +109,8 @@ class ModelHandler(ProtocolHandler):
         if asked.is_stored or asked.ids or endpoint.use is Use.STORED:
             storage = ModelStorage(context, (*endpoint.ids, *asked.ids), is_lookup=endpoint.use is Use.STORED)
             self._storage, self.owned_ids, self.continued_keys = storage, storage.owned_ids, storage.continued_keys
+        if endpoint.use in (Use.CHAT, Use.COMPLETION, Use.STORED):
+            self._trace = Trace(Prompt(self._sent or ModelContext(b"", {}), api.context_roles, self.continued_keys))
 
     def skim(self, start: bytes, end: bytes) -> None:
         self._request = start
@@ -117,7 +120,7 @@ class ModelHandler(ProtocolHandler):
             self._origins |= dict.fromkeys(self._storage.recall(found, sees_whole_reply=not self._is_streamed))
 
     def calls(self) -> list[Call]:
-        call = msgspec.structs.replace(self.context.call(None, self._request), model=self._model)
+        call = msgspec.structs.replace(self.context.call(None, self._request, trace=self._trace), model=self._model)
         calls = with_provider_tools(call, self._asked.tools, self._origins)
         if self._asked.fallbacks:
             calls += [
@@ -139,7 +142,9 @@ class ModelHandler(ProtocolHandler):
         """Before `begin`. From now on the reply's tool calls go no further. None if it can't have any."""
         if self._endpoint is not None and self._endpoint.use in (Use.CHAT, Use.STORED):
             offered = bytes(self._members.get("tools") or self._members.get("toolConfig") or b"")
-            self._local = LocalCalls(self.context, self._api, self._model, offered, self._storage, self._origins)
+            self._local = LocalCalls(
+                self.context, self._api, self._model, offered, self._storage, self._origins, self._trace
+            )
         return self._local
 
     def begin(self, body: bytes, spent_tickets: Collection[str]) -> Outgoing:
@@ -166,6 +171,8 @@ class ModelHandler(ProtocolHandler):
             changed = models.with_members(body, self._members, self._usage_option)
             self._unchanged, outgoing = outgoing, msgspec.structs.replace(outgoing, body=changed)
         self._request, self._members, self._sent = b"", {}, None
+        if self._trace is not None:
+            self._trace.prompt = None
         return outgoing
 
     def _without_refusals(self, body: bytes) -> bytes:
@@ -304,6 +311,12 @@ class ModelHandler(ProtocolHandler):
                     attributes[events.USAGE_BY_MODEL] = parts
         if self._watched is not None and (gist := model_turns.reply_gist(self.status, reply.answer)):
             self.effects.append(CountAnswer(self._watched, gist))
+        if self._trace is not None and self._trace.is_followed:
+            kept = self._storage.kept_keys if self._storage else ()
+            said, size = reply.answer if self.status < 300 else None, output.size if output else 0
+            self.effects.append(
+                NoteReply(self.context, self._trace, said, size, self._event, kept, list(self._origins))
+            )
         if model := reply.model:
             attributes[events.RESPONSE_MODEL] = label(model)
         if self._origins:

@@ -66,6 +66,12 @@ class ModelStorage:
     def input_estimate(self) -> int:
         return self._background.input_estimate or 0
 
+    @property
+    def kept_keys(self) -> list[str]:
+        """Those that a later request has among its `continued_keys`, if it goes on from this one."""
+        found = [_key(self._context, self._reply_id)] if self._reply_id else []
+        return found + [key for kind, key in self._keys.items() if kind == "conversation"]
+
     def recall(self, found: Mapping[str, bytes], *, sees_whole_reply: bool) -> list[str]:
         """The origins of what the request names."""
         self._notes = {key: msgspec.json.decode(text, type=_Note) for key, text in found.items()}

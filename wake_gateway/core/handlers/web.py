@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from wake.schema import events
 from wake.schema.events import Event
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.capture.payloads import (
     NULL,
     Payload,
@@ -18,7 +18,7 @@ from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.a2a.cards import rewritten_if_card
 from wake_gateway.core.handlers.base import ProtocolHandler, failure_payload
 from wake_gateway.core.handlers.denials import MAX_INPUT_BYTES, DeniedCall
-from wake_gateway.core.handlers.effects import CountAnswer, CountSuccess
+from wake_gateway.core.handlers.effects import CountAnswer, CountSuccess, NoteResult
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.protocols.http import MAX_BODY_BYTES, Problem
 from wake_gateway.protocols.sse import SseEvent
@@ -33,6 +33,7 @@ class WebHandler(ProtocolHandler):
         self._request = b""
         self._input = NULL
         self._asked = b""
+        self._trace = Trace()
         self._event: Event | None = None
         self._streamed = bytearray()
         self._has_dropped = False
@@ -45,7 +46,8 @@ class WebHandler(ProtocolHandler):
         self._request = start
 
     def calls(self) -> list[Call]:
-        return [self.context.call(self._tool, self._request)]
+        self._trace.url = self.context.url
+        return [self.context.call(self._tool, self._request, trace=self._trace)]
 
     def begin(self, body: bytes, spent_tickets: Collection[str]) -> Outgoing:
         context, tool = self.context, self._tool
@@ -73,6 +75,7 @@ class WebHandler(ProtocolHandler):
         self._body = body_payload(body) if is_whole else marked_truncated(body_payload(body))
         if self.counts_answers and is_whole:
             self.effects.append(CountAnswer(self.context.call(self._tool, self._asked), b"%d %b" % (self.status, body)))
+        self._note_result(body)
         may_be_card = is_whole and self.context.route.kind == "a2a"
         return rewritten_if_card(self.context, body, self.effects) if may_be_card else None
 
@@ -86,6 +89,7 @@ class WebHandler(ProtocolHandler):
         if self._event is None:
             return
         parts = {"input": self._input}
+        self._note_result(bytes(self._streamed))
         if self.status:
             body = self._body or body_payload(bytes(self._streamed))
             body = marked_truncated(body) if self._has_dropped else body
@@ -98,6 +102,11 @@ class WebHandler(ProtocolHandler):
                 self.effects.append(CountSuccess(self.context.call(self._tool)))
         self._finish_event(self._event, parts)
         self._input, self._body, self._streamed = NULL, None, bytearray()
+
+    def _note_result(self, body: bytes) -> None:
+        if self._trace.is_followed and body:
+            call = self.context.call(self._tool, trace=self._trace)
+            self.effects.append(NoteResult(self.context, f"tool:{self._tool}", body, "text", self._event, call))
 
     def _input_payload(self, limit: int | None) -> Payload:
         method, url = value_payload(self.context.head.method), value_payload(self.context.url[:limit])

@@ -10,7 +10,7 @@ from msgspec import Raw
 from wake.schema import events
 from wake.schema.events import Event
 from wake.schema.link import PARENTS_HEADER, TRACEPARENT, Link, read_link
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.capture.payloads import NULL, Payload, body_payload, json_payload, marked_truncated, value_payload
 from wake_gateway.core import request_checks
@@ -39,6 +39,7 @@ from wake_gateway.protocols.http import (
 from wake_gateway.protocols.sse import SseEvent
 
 _LINK_HEADERS = frozenset((TRACEPARENT.encode(), PARENTS_HEADER.encode()))
+MAX_UNNOTED = 4096
 _CARDS = (Operation.CARD, Operation.EXTENDED_CARD)
 
 
@@ -61,6 +62,9 @@ class A2aHandler(ProtocolHandler):
         self._reply: Event | None = None
         self._asked: Payload | None = None
         self._is_held = True
+        self._trace = Trace()
+        self._unnoted: list[bytes] = []
+        """The pieces of an artifact that is still being streamed."""
         self._is_reply_begun = False
         self._is_card = False
         self._is_owned = False
@@ -113,8 +117,8 @@ class A2aHandler(ProtocolHandler):
     def calls(self) -> list[Call]:
         request = self._request
         if request is None or request.operation is not Operation.MESSAGE:
-            return [self.context.call()]
-        return [self.context.call(None, request.content, is_message=True)]
+            return [self.context.call(trace=self._trace)]
+        return [self.context.call(None, request.content, is_message=True, trace=self._trace)]
 
     def begin(self, body: bytes, spent_tickets: Collection[str]) -> Outgoing:
         context, request = self.context, self._request
@@ -135,6 +139,8 @@ class A2aHandler(ProtocolHandler):
         link = context.link(request.metadata)
         message = self._message = context.events.draft(events.AGENT_MESSAGE, "a2a message", link, attributes)
         self.effects.append(effects.PropagateOrigins(context))
+        if self._trace.is_followed:
+            self.effects.append(effects.NoteTalk(context, request.content or b"", message, is_reply=False))
         if self.counts_answers:
             self._gist = Gist(jsontext.value_of(request.content))
         parts = {"from": value_payload(sender), "to": value_payload(receiver), "content": json_payload(request.content)}
@@ -215,6 +221,7 @@ class A2aHandler(ProtocolHandler):
 
     def finish(self, failure: Problem | None, *, is_complete: bool) -> None:
         self._note_task_state()
+        self._note_talk()
         if self._gist is not None and is_complete:
             call = self.context.call(None, self._gist.asked, is_message=True)
             self.effects.append(effects.CountAnswer(call, self._gist.answer(self._state)))
@@ -275,6 +282,16 @@ class A2aHandler(ProtocolHandler):
         if self._gist is not None:
             self._gist.add(result)
         self._transcript.add(said, result, has_room=self.keeps_more)
+        if self._trace.is_followed:
+            self._unnoted.append(bytes(said if result is not None else jsontext.as_json(text)))
+            update = jsontext.object_at(result, "artifactUpdate") or jsontext.object_at(result)
+            if (
+                "artifact" not in update
+                or update.get("lastChunk")
+                or not self.keeps_more
+                or len(self._unnoted) > MAX_UNNOTED
+            ):
+                self._note_talk()
         if isinstance(result, dict) and not (said is text and is_rpc):
             if is_error or result.get("error"):
                 self._went_well, self.has_whole_answer = False, True
@@ -283,6 +300,13 @@ class A2aHandler(ProtocolHandler):
             else:
                 self._follow(read_progress(result))
         return result
+
+    def _note_talk(self) -> None:
+        if pieces := self._unnoted:
+            self._unnoted = []
+            self.effects.append(
+                effects.NoteTalk(self.context, b"[%b]" % b",".join(pieces), self._reply_event(), is_reply=True)
+            )
 
     def _follow_listed(self, tasks: list[dict[str, Any]]) -> None:
         self._went_well = True

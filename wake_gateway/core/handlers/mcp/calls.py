@@ -10,7 +10,7 @@ import msgspec
 from wake.schema import events
 from wake.schema.events import Event
 from wake.schema.link import MAX_PARENTS, Link
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.capture.payloads import NULL, Payload, json_payload
 from wake_gateway.core.context import RequestContext
@@ -68,8 +68,11 @@ class McpCall:
         self.input = NULL
         self._request: mcp.McpRequest | None = request
         self._is_counted = False
+        self._trace = Trace()
         self._earlier: Continuation | None = None
         self._event: Event | None = None
+        self._latest: Event | None = None
+        """The event that holds its last result."""
         has_origin = self.method and (self.method not in mcp.HOUSEKEEPING or context.http_tool is not None)
         self.origin = f"tool:{label(request.tool or self.method)}" if has_origin else None
         if request.is_later_round:
@@ -100,7 +103,7 @@ class McpCall:
             self._earlier = msgspec.json.decode(kept, type=Continuation)
 
     def call(self) -> Call:
-        call = self.context.call(self.tool, self._request.arguments if self._request else None)
+        call = self.context.call(self.tool, self._request.arguments if self._request else None, trace=self._trace)
         ticket = self._earlier.ticket if self._earlier else None
         return msgspec.structs.replace(call, continues=True, ticket=ticket) if ticket else call
 
@@ -145,6 +148,9 @@ class McpCall:
         elif self.origin is not None or self._event is not None or mcp.says_more_than_asked(self.method, message):
             is_ok = self._judge(message, outcome, out)
             self._record(json_payload(message.error if message.failed else message.result), is_ok, reader, out)
+        if self._trace.is_followed and self.origin is not None and problem is None:
+            said = message.error if message.failed else message.result
+            out.append(effects.NoteResult(reader, self.origin, said, "mcp", self._latest, self.call()))
         self.settle()
         return problem
 
@@ -290,6 +296,7 @@ class McpCall:
         if is_ok is not None:
             event.attributes[events.CALL_OK] = is_ok
         parts = {"input": self.input} if output is None else {"input": self.input, "output": output}
+        self._latest = event
         out.append(effects.Finish(event, reader.events.payload(parts)))
 
     def _draft(self, context: RequestContext, tool_use_id: str | None) -> Event:

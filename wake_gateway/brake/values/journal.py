@@ -1,0 +1,80 @@
+"""Keeps an agent's memory and its journal in step, within a bound."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from wake_gateway.brake.state.database import StateError
+from wake_gateway.brake.values.memory import Approved, Began, Called, Cut, Memory, Replied, Tied
+from wake_gateway.brake.values.passages import Passage
+from wake_gateway.brake.values.storage import JOURNAL_SECONDS, Row, Storage
+
+MAX_JOURNAL_BYTES = 32 << 20
+"""For each agent. At this size, the older half is forgotten."""
+LOADED_SECONDS = JOURNAL_SECONDS - 86400
+"""Less than a row lasts, so that a memory is rebuilt at most once a day for its age."""
+
+_decode = msgspec.msgpack.Decoder(list[Passage | Called | Began | Replied | Tied | Approved | Cut]).decode
+
+
+class Journal:
+    """Reads and writes the journals of all agents. Its methods may block, and raise StateError."""
+
+    def __init__(self, storage: Storage, window: float) -> None:
+        self._storage, self._window = storage, window
+
+    def is_current(self, memory: Memory, now: float) -> bool:
+        """Whether `catch_up` has nothing to rebuild."""
+        return memory.is_loaded and memory.size < MAX_JOURNAL_BYTES and now - memory.oldest < JOURNAL_SECONDS
+
+    def catch_up(self, agent: str, memory: Memory, now: float) -> None:
+        if not self.is_current(memory, now):
+            self.save(agent, memory, now)
+            self._load(agent, memory, now)
+        elif self._storage.is_shared:
+            _apply(memory, self._storage.rows(agent, memory.next_row))
+
+    def save(self, agent: str, memory: Memory, now: float) -> None:
+        while memory.unsaved:
+            if self._storage.append(agent, Row(memory.next_row, msgspec.msgpack.encode(memory.unsaved), now)):
+                memory.next_row, memory.unsaved = memory.next_row + 1, []
+            else:
+                _apply(memory, self._storage.rows(agent, memory.next_row))
+
+    def _load(self, agent: str, memory: Memory, now: float) -> None:
+        rows = self._storage.rows(agent, 0)
+        recent = [row for row in rows if now - row.written < LOADED_SECONDS]
+        is_full, first = memory.size >= MAX_JOURNAL_BYTES, 0
+        while True:
+            memory.reset()
+            if is_full:
+                first = _middle(recent, first)
+            _apply(memory, recent[first:])
+            if not (is_full := memory.size >= MAX_JOURNAL_BYTES):
+                break
+        memory.oldest = recent[first].written if recent[first:] else now
+        memory.next_row, memory.is_loaded = rows[-1].number + 1 if rows else 0, True
+        if first:
+            # A row that says so stays, for other gateways and for the numbering.
+            memory.note(Cut(recent[first - 1].written + self._window))
+            self.save(agent, memory, now)
+            self._storage.drop_rows(agent, recent[first - 1].number + 1)
+
+
+def _middle(rows: Sequence[Row], first: int) -> int:
+    """The first row of the newer half, by size, of those from `first`."""
+    left = sum(len(row.entries) for row in rows[first:]) / 2
+    while first < len(rows) and left > 0:
+        first, left = first + 1, left - len(rows[first].entries)
+    return first
+
+
+def _apply(memory: Memory, rows: Sequence[Row]) -> None:
+    for row in rows:
+        try:
+            entries = _decode(row.entries)
+        except msgspec.DecodeError as error:
+            raise StateError(f"the brake's state holds a damaged journal: {error}") from None
+        for entry in entries:
+            memory.apply(entry)
+        memory.next_row = row.number + 1

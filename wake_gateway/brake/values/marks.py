@@ -1,0 +1,113 @@
+"""Marks: fingerprints of what an agent sent while it had forbidden origins, by which that text is known again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from wake_collector.content import prints
+from wake_collector.content.fingerprints import identifiers
+from wake_collector.content.prints import BREAK, FIELD, IDENTIFIER, SIZE
+from wake_collector.content.text import unescaped
+from wake_gateway.brake.policy.flow import Origin
+from wake_gateway.brake.values.arguments import Value
+from wake_gateway.brake.values.judge import Judge
+from wake_gateway.brake.values.passages import Passage, Piece, Role
+
+PHRASE_WORDS = 8
+SHORTEST_PHRASE = 3
+"""A value of fewer than `PHRASE_WORDS` is marked only if it has this many, and is known by them."""
+
+
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """What is stored under one fingerprint. A field can't be renamed or moved."""
+
+    route: str
+    origins: tuple[Origin, ...]
+    is_field: bool = False
+    """The agent had it from a whole field of a result, and not from prose or nowhere."""
+    call: str = ""
+    """For a phrase that could recur by chance, and so counts only with another of the same call's."""
+    found_in: tuple[Origin, ...] = ()
+    """The tools from which the agent had it. It was there before it was sent, so there it has not come back."""
+
+
+type FindMarks = Callable[[Collection[int]], Mapping[int, Sequence[Mark]]]
+
+
+def marks_for(values: Sequence[Value], judges: Sequence[Judge], plain: Mark, call: str) -> dict[int, Mark]:
+    """Leaves out what the user or an unforbidden result gave, since that is not the agent's own text."""
+    found: dict[int, Mark] = {}
+    for value in values:
+        for each in _identifiers(value):
+            if len(each.prints) == SIZE and not all(judge.is_known(each, in_fields=False) for judge in judges):
+                is_field = all(judge.is_known(each) for judge in judges)
+                found[prints.numbers(each.prints)[0]] = replace(
+                    plain, is_field=is_field, found_in=judges[0].givers(each.prints)
+                )
+        own, starts = prints.words(value.prints), prints.word_offsets(value.prints)
+        if len(own) < SHORTEST_PHRASE:
+            continue
+        length = PHRASE_WORDS if len(own) >= PHRASE_WORDS else SHORTEST_PHRASE
+        places = sorted({*range(0, len(own) - length, length), len(own) - length})
+        is_short = length < PHRASE_WORDS
+        for at in places:
+            phrase = value.prints if is_short else value.prints[starts[at] : starts[at + length - 1] + SIZE]
+            if all(judge.is_clean(phrase) for judge in judges):
+                continue
+            is_planted = any(judge.is_planted(phrase) for judge in judges)
+            if is_planted or not is_short:
+                is_enough = len(places) == 1 or (is_planted and not is_short)
+                mark = replace(plain, call="" if is_enough else call, found_in=judges[0].givers(phrase))
+                found[hash(tuple(own[at : at + length]))] = mark
+    return found
+
+
+def marked_pieces(passage: Passage, echoed: bytes, find: FindMarks) -> list[Piece]:
+    """The stretches of a result that some agent had sent. `echoed` is what the result's own call sent."""
+    own = prints.words(passage.prints)
+    sought = _fingerprints(own)
+    if not (found := find(set().union(*sought.values()))):
+        return []
+    repeated = set[int]().union(*_fingerprints(prints.words(echoed)).values())
+    starts, pieces = prints.word_offsets(passage.prints), []
+    by_call = defaultdict[str, dict[int, Piece]](dict)
+    for length, fingerprints in sought.items():
+        for at, fingerprint in enumerate(fingerprints):
+            for mark in () if fingerprint not in found or fingerprint in repeated else found[fingerprint]:
+                if passage.source.origin in mark.found_in:
+                    continue
+                start, end = starts[at], starts[at + length - 1] + SIZE
+                source = passage.source._replace(role=Role.RESULT, carried=mark.origins, is_inherited=False)
+                piece = Piece(start, end, source, passage.event, mark.is_field)
+                if mark.call:
+                    by_call[mark.call][fingerprint] = piece
+                else:
+                    pieces.append(piece)
+    pieces += [piece for each in by_call.values() if len(each) > 1 for piece in each.values()]
+    return _joined(pieces, passage.prints)
+
+
+def _fingerprints(own: list[int]) -> dict[int, list[int]]:
+    return {1: own} | {length: list(prints.runs(own, length)) for length in (SHORTEST_PHRASE, PHRASE_WORDS)}
+
+
+def _joined(pieces: list[Piece], given: bytes) -> list[Piece]:
+    """Neighbouring phrases become one piece, so that it can be searched as it was written."""
+    found: list[Piece] = []
+    for piece in sorted(pieces, key=lambda each: (each.source, each.is_field, each.start)):
+        last = found[-1] if found else None
+        gap = given[last.end : piece.start] if last else b""
+        is_near = len(gap) <= 4 * SIZE and not prints.words(gap) and FIELD not in gap and BREAK not in gap
+        if last and is_near and last.source == piece.source and not (last.is_field or piece.is_field):
+            found[-1] = last._replace(end=max(last.end, piece.end))
+        else:
+            found.append(piece)
+    return found
+
+
+def _identifiers(value: Value) -> list[Value]:
+    if IDENTIFIER not in prints.kinds(value.prints):
+        return value.addresses
+    return [*value.addresses, *(Value(value.path, each) for each in identifiers(unescaped(value.text)).values())]

@@ -1,0 +1,225 @@
+"""Takes the tracker's steps for a running gateway: in order for each agent, and on a thread if they are slow."""
+
+import asyncio
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+from msgspec import Raw
+
+from wake.schema.names import outermost
+from wake_gateway.bounded import BoundedDict
+from wake_gateway.brake.policy.flow import FlowRules
+from wake_gateway.brake.policy.verdict import Call, Judgement, Trace
+from wake_gateway.brake.state.store import Store
+from wake_gateway.brake.tracking.agents import AgentRegistry
+from wake_gateway.brake.tracking.origins import LocalOrigins, SharedOrigins
+from wake_gateway.brake.values.contexts import outline
+from wake_gateway.brake.values.memory import Memory
+from wake_gateway.brake.values.passages import Source, entering
+from wake_gateway.brake.values.storage import StateStorage
+from wake_gateway.brake.values.tracker import Agent, Arrival, ModelReply, Tracker
+from wake_gateway.identity.caller import Caller
+
+QUICK_BYTES = 24 << 10
+"""A step on more new text than this takes a thread."""
+QUICK_INDEX_BYTES = 128 << 10
+MAX_MEMORY_BYTES, MAX_MEMORIES = 256 << 20, 4096
+"""Of all agents' journals. Past these, the memory that has been idle longest goes, and is read again when needed."""
+POSTPONING_AGENTS, POSTPONED_RESULTS, MAX_POSTPONED_BYTES = 256, 16, 16 << 10
+STREAM_SECONDS, REPLICA_SECONDS, POLL_SECONDS = 10, 0.2, 0.02
+"""How long a call that nobody is known to have asked for waits for a reply that is still arriving."""
+
+
+class ContentTracking:
+    """Follows content into and out of agents, and judges values. Its coroutines raise StateError."""
+
+    def __init__(
+        self, store: Store, origins: LocalOrigins | SharedOrigins, agents: AgentRegistry, flow: FlowRules, window: float
+    ) -> None:
+        self.storage = StateStorage(store)
+        self._store, self._origins, self._agents = store, origins, agents
+        self._memories = OrderedDict[str, Memory]()
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
+        self._replying = WeakValueDictionary[str, WeakSet[Trace]]()
+        self._untouched = BoundedDict[str, bool](MAX_MEMORIES)
+        self._postponed = BoundedDict[str, deque[Arrival]](POSTPONING_AGENTS)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.configure(flow, window)
+
+    def configure(self, flow: FlowRules, window: float) -> None:
+        self.is_on = bool(flow.rules or flow.watches_all)
+        self._flow, self._window, self._tracker = flow, window, Tracker(flow, window, self.storage)
+        # What was read from a message depends on the rules.
+        self._memories.clear()
+
+    def forget(self) -> None:
+        self._memories.clear()
+        self._untouched.clear()
+        self.storage.forget()
+
+    async def sweep(self) -> None:
+        if self.is_on:
+            await self._store.run_background(self.storage.sweep)
+
+    async def shrink(self) -> None:
+        size = sum(each.size for each in self._memories.values())
+        while size > MAX_MEMORY_BYTES:
+            size -= self._memories.popitem(last=False)[1].size
+
+    def start(self, work: Coroutine[Any, Any, None]) -> Future[None] | None:
+        """The work is done on return, or else when the future is."""
+        task = asyncio.Task(work, eager_start=True, loop=asyncio.get_running_loop())
+        if task.done():
+            return task.result()
+        done = Future[None]()
+
+        def finish(_: object) -> None:
+            self._tasks.discard(task)
+            failure = asyncio.CancelledError() if task.cancelled() else task.exception()
+            done.set_exception(failure) if failure else done.set_result(None)
+
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+        return done
+
+    async def read_context(self, call: Call, trace: Trace, *, runs_tools: bool) -> None:
+        """The origins of all that is in a model's context enter its caller again."""
+        if trace.prompt is None:
+            return
+        prompt, trace.prompt, name = trace.prompt, None, outermost(call.caller.name)
+        if not runs_tools and await self._is_idle(call.caller):
+            trace.is_followed = False
+            return
+        given = outline(prompt)
+        held = await self._origins.forbidden_in(self._agents.holders(call.caller).read_from)
+        memory = self._memories.get(name)
+        size = given.new_bytes(memory) if memory and name not in self._locks else len(given.prompt.context.body)
+        sources = await self._step(name, size, lambda agent: self._tracker.read_context(agent, call, given, held))
+        trace.replying = self._replying.setdefault(name, WeakSet())
+        trace.replying.add(trace)
+        await self._enter(call.caller, sources)
+
+    async def note_reply(self, caller: Caller, trace: Trace, reply: ModelReply, size: int) -> None:
+        try:
+            if reply.body is not None:
+                await self._step(
+                    outermost(caller.name), size, lambda agent: self._tracker.note_reply(agent, trace, reply)
+                )
+        finally:
+            if trace.replying is not None:
+                trace.replying.discard(trace)
+
+    async def judge(self, call: Call, flow: FlowRules, rules: int) -> dict[int, Judgement]:
+        """`rules` are places in `flow`, which a reload may have replaced meanwhile."""
+        tracker = self._tracker if flow is self._flow else Tracker(flow, self._window, self.storage)
+        name, size, began = outermost(call.caller.name), len(call.arguments or b""), time.monotonic()
+        while True:
+            found = await self._step(name, size, lambda agent: tracker.judge(agent, call, rules))
+            # A client may act on a streamed call before the reply has ended, and perhaps on another replica.
+            patience = STREAM_SECONDS if self._replying.get(name) else REPLICA_SECONDS * self.storage.is_shared
+            is_settled = call.is_local or all(each.has_conversation or not each.values for each in found.values())
+            if is_settled or time.monotonic() - began >= patience:
+                return found
+            await asyncio.sleep(max(POLL_SECONDS, (time.monotonic() - began) / 4))
+
+    async def note_sent(self, call: Call) -> None:
+        held = await self._origins.forbidden_in(self._agents.holders(call.caller).read_from)
+        name, size = outermost(call.caller.name), len(call.arguments or b"")
+        if held or (self._flow.judges(call.caller) and self._may_have_asked(name)):
+            await self._step(name, size, lambda agent: self._tracker.note_sent(agent, call, held))
+
+    async def note_result(self, caller: Caller, arrival: Arrival) -> None:
+        name, step = outermost(caller.name), self._tracker.note_arrival
+        if not self._flow.matters(arrival.origin) and await self._is_idle(caller):
+            self._postpone(name, arrival)
+        elif sources := await self._step(name, len(arrival.content), lambda agent: step(agent, arrival)):
+            await self._enter(caller, sources)
+
+    async def note_talk(self, senders: Sequence[str], receiver: str, arrival: Arrival, *, is_reply: bool) -> None:
+        """One agent's message or reply reaches another. `senders` hold the first one's origins."""
+        tracker, size = self._tracker, len(arrival.content)
+        held = await self._origins.forbidden_in(senders)
+        carried = await self._origins.carried(senders, receiver) if held else ()
+        if held and is_reply:
+            content: bytes | Raw = arrival.content
+            await self._step(
+                senders[0], size, lambda agent: tracker.note_answer(agent, arrival.origin[0], content, held)
+            )
+        if held or self._flow.judging_values or self._flow.matters(arrival.origin):
+            await self._step(receiver, size, lambda agent: tracker.note_arrival(agent, arrival, carried))
+
+    async def _is_idle(self, caller: Caller) -> bool:
+        """Whether no rule can have a use for what this caller reads, short of a result that is itself forbidden."""
+        if self._flow.watches_local or self._flow.judges(caller):
+            return False
+        name, storage = outermost(caller.name), self.storage
+        if storage.is_warm and (known := self._untouched.get(name)) is not None:
+            return known and not storage.may_have_marks()
+        if not (storage.is_warm or storage.is_shared):
+            await self._store.run_background(storage.warm)
+        found = await self._store.query(storage.is_untouched, name)
+        self._untouched.put(name, found := found and self._untouched.get(name, True) and name not in self._locks)
+        return found
+
+    def _postpone(self, name: str, arrival: Arrival) -> None:
+        """Keeps a harmless result unread. It matters only if the agent comes to send some of it under suspicion."""
+        if len(arrival.content) <= MAX_POSTPONED_BYTES:
+            if (waiting := self._postponed.get(name)) is None:
+                self._postponed.put(name, waiting := deque(maxlen=POSTPONED_RESULTS))
+            waiting.append(arrival._replace(content=bytes(arrival.content), call=None))
+
+    def _may_have_asked(self, name: str) -> bool:
+        return self.storage.is_shared or (memory := self._memories.get(name)) is None or bool(memory.replied)
+
+    async def _enter(self, caller: Caller, sources: Collection[Source]) -> None:
+        fresh, inherited = entering(sources)
+        holders = self._agents.sharing_with(caller)
+        for write in (
+            fresh and self._origins.add(holders, fresh),
+            inherited and self._origins.renew(holders, inherited),
+        ):
+            if isinstance(write, Future):
+                await asyncio.shield(asyncio.wrap_future(write))
+
+    async def _step[T](self, name: str, size: int, work: Callable[[Agent], T]) -> T:
+        self._untouched.put(name, False)
+        if waiting := self._postponed.pop(name, None):
+            step, last = self._tracker.note_arrival, work
+            size += sum(len(each.content) for each in waiting)
+
+            def work(agent: Agent) -> T:
+                for each in waiting:
+                    step(agent, each)
+                return last(agent)
+
+        if size <= QUICK_BYTES and self.storage.is_warm and name not in self._locks:
+            agent = Agent(name, memory := self._memory(name), time.time())
+            is_ready = self._tracker.journal.is_current(memory, agent.now) or not (
+                memory.is_loaded or self.storage.has_rows(name)
+            )
+            if is_ready and memory.unindexed_bytes <= QUICK_INDEX_BYTES:
+                return work(agent)
+        lock = self._locks.setdefault(name, asyncio.Lock())
+        await lock.acquire()
+        running = self._store.run_background(self._slowly, work, Agent(name, self._memory(name), time.time()))
+        # The thread goes on even if the call is given up, and the next step must wait for it.
+        running.add_done_callback(lambda _: lock.release())
+        return await asyncio.shield(running)
+
+    def _slowly[T](self, work: Callable[[Agent], T], agent: Agent) -> T:
+        self.storage.warm()
+        found = work(agent)
+        agent.memory.index()
+        return found
+
+    def _memory(self, name: str) -> Memory:
+        if (memory := self._memories.get(name)) is None:
+            memory = self._memories[name] = Memory()
+            if len(self._memories) > MAX_MEMORIES:
+                self._memories.popitem(last=False)
+        self._memories.move_to_end(name)
+        return memory
