@@ -30,6 +30,7 @@ from wake_gateway.core.handlers.model_storage import ModelStorage
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.protocols import jsontext, models, sse
 from wake_gateway.protocols.contexts import ModelContext
+from wake_gateway.protocols.deltas import NULL_USAGE
 from wake_gateway.protocols.http import MAX_BODY_BYTES, ErrorReply, Fields, NotServed, Problem, is_json_type
 from wake_gateway.protocols.sse import Splitter, SseEvent
 from wake_gateway.protocols.tool_calls import continuing
@@ -250,6 +251,8 @@ class ModelHandler(ProtocolHandler):
         if self._local is not None:
             raw = b"".join(map(self._local.add_event, (event,) if raw is event.raw else sse.split(raw)))
             self.kept_bytes = (stream.size if stream else 0) + self._local.size
+        else:
+            self.run = None if self.effects else self._reply.run_after(event, raw)
         return raw
 
     def on_body(self, body: bytes, *, is_whole: bool) -> bytes | None:
@@ -357,7 +360,7 @@ def _without_usage(event: SseEvent, chunk: Json) -> bytes:
     """The event as it would have come had Wake not asked for usage. Some servers add it to the last choice anyway."""
     if chunk["usage"] is not None:
         return b"" if is_only_usage(chunk) else event.raw
-    if event.raw.count(b'"usage"') == 1 and len(raw := event.raw.replace(b',"usage":null', b"")) < len(event.raw):
+    if event.raw.count(b'"usage"') == 1 and len(raw := event.raw.replace(NULL_USAGE, b"")) < len(event.raw):
         return raw
     if jsontext.is_crowded(event.data):
         return event.raw
