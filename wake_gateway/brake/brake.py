@@ -316,6 +316,13 @@ class Brake:
         except StateError as error:
             raise self._for_agents(error) from None
 
+    async def clear_origins(self, holder: str) -> None:
+        """Also the entries that it has had, and the marks on whole routes that it left for lack of room."""
+        for namespace in (Namespace.ENTRIES, Namespace.ORIGINS):
+            await self.store.query(self.store.runtime.delete, namespace, holder)
+        await self.store.query(self.content.storage.drop_route_marks, holder, self.config.routes)
+        self.origins.forget(holder)
+
     def follow(self, work: Coroutine[Any, Any, None]) -> Future[None] | None:
         """Starts one of `content`'s steps. The content may pass on return, or else when the future is done."""
         try:

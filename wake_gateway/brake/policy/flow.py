@@ -85,11 +85,5 @@ def _spellings(route: str, origin: str, covering: Callable[[str], Sequence[str]]
 
 def _may_name_local(pattern: str) -> bool:
     local = f"tool:{LOCAL}"
-    name = (
-        pattern
-        if pattern.startswith(("tool:", "agent:"))
-        else pattern.rpartition("/")[2]
-        if local not in pattern
-        else local
-    )
+    name = pattern if pattern.startswith(("tool:", "agent:")) else pattern.partition("/")[2] or pattern
     return name.startswith(local) or matches_any(name, [local])

@@ -94,8 +94,8 @@ async def test_an_origin_counts_on_the_next_call_through_another_replica(replica
     assert await second.cause(tool("reader", "pay")) == "policy:no-pay"
 
 
-@pytest.mark.parametrize(("peers", "entered"), [(20, 22), (254, 256), (255, 2), (300, 2)])
-async def test_a_reply_passes_on_all_origins_or_else_every_origin(replicas, peers, entered):
+@pytest.mark.parametrize(("peers", "entered"), [(20, 22), (254, 256), (300, 256)])
+async def test_a_reply_passes_on_origins_up_to_their_limit_and_forbidden_ones_past_it(replicas, peers, entered):
     first, second, _ = replicas
     asker = caller("asker", 'the "planner"\n', subject="user-1")
     await first.read(asker, "own")
@@ -105,8 +105,11 @@ async def test_a_reply_passes_on_all_origins_or_else_every_origin(replicas, peer
     await second.hear(asker, "service")
     for holder in ("asker", 'the "planner"\n'):
         origins = [each.origin for each in await first.queries.origins(OPERATOR, holder)]
-        assert (len(origins), "*" in origins, "tool:doc\n7" in origins) == (entered, peers > 254, peers <= 254)
-    assert await first.cause(tool("asker", "pay")) == ("policy:no-pay" if peers > 254 else None)
+        assert (len(origins), "*" in origins) == (entered, False)
+    assert await first.cause(tool("asker", "pay")) is None
+    await first.read("service", "fetch")
+    await second.hear(asker, "service")
+    assert await first.cause(tool("asker", "pay")) == "policy:no-pay"
 
 
 async def test_a_message_that_brings_nothing_new_writes_nothing(replicas, url):

@@ -118,19 +118,43 @@ async def test_a_route_in_a_pattern_tells_tools_of_one_name_apart(start):
         assert (await gateway.denial(tool("billing"))).details == {"origins": ["tool:lookup"]}
 
 
-async def test_too_many_origins_are_every_origin_and_pass_on(start):
+async def test_the_number_of_origins_refuses_nothing_and_hides_nothing(start):
     async with start(NO_PAY) as gateway:
-        for number in range(MAX_ORIGINS):
+        for number in range(MAX_ORIGINS + 50):
             await gateway.read("billing", f"doc{number}")
-        await gateway.brake.origins.flush()
-        assert await gateway.cause(tool("billing", "pay")) is None
-        await gateway.read("billing", "one-more")
+        await gateway.send("billing", "next")
+        for name in ("billing", "next"):
+            assert await gateway.cause(tool(name, "pay")) is None
+        await gateway.read("billing", "fetch")
         await gateway.send("billing", "next")
         await gateway.restart()
         for name in ("billing", "next"):
-            details = (await gateway.denial(tool(name, "pay"))).details
-            assert details["origins"] == ["*"]
-            assert "256" in details["every_origin"]
+            assert (await gateway.denial(tool(name, "pay"))).details == {"origins": ["tool:fetch"]}
+
+
+async def test_talk_cannot_keep_an_origin_alive(start):
+    async with start('[flow]\nwindow = "300ms"\n' + NO_PAY) as gateway:
+        await gateway.read("reader", "fetch")
+        await gateway.send("reader", "hub")
+        assert await gateway.cause(tool("hub", "pay")) == REFUSED
+
+        async def are_allowed_after_talking():
+            await gateway.send("reader", "hub")
+            await gateway.hear("reader", "hub")
+            return [await gateway.cause(tool(name, "pay")) for name in ("reader", "hub")] == [None, None]
+
+        await eventually(are_allowed_after_talking)
+        await gateway.read("reader", "fetch")
+        await gateway.send("reader", "hub")
+        assert await gateway.cause(tool("hub", "pay")) == REFUSED
+
+
+async def test_a_hub_with_many_callers_costs_none_of_them_anything(start):
+    async with start(NO_PAY) as gateway:
+        for number in range(MAX_ORIGINS + 10):
+            await gateway.send(f"caller-{number}", "hub")
+        await gateway.hear("billing", "hub")
+        assert await gateway.cause(tool("billing", "pay")) is None
 
 
 async def test_a_truncated_chain_is_every_caller_with_every_origin(start):
