@@ -82,10 +82,30 @@ def test_a_halt_cuts_a_held_stream_and_a_caller_that_left_keeps_its_approval(sta
         stack.control("lift", id=halt["id"])
         with client.stream("POST", "/model/llm/messages", json={"stream": True}):
             stack.events("model_call", agent=agent, count=2)
-    stack.events("denied", agent=agent, count=3)
+    denied = stack.events("denied", agent=agent, count=3)
+    assert [each["wake.brake.halt_id"] for each in denied if each.payload.get("cut")] == [halt["id"]]
     stack.control("approve", id=request)
 
     assert client_of(stack, agent)(True).calls == [("lookup", PUSH)]
+
+
+def test_a_call_held_when_the_gateway_is_killed_never_arrives_and_can_still_be_approved(stack, provider, agent):
+    provider.script, received = providers.answering("Pushing.", PUSH), []
+    with stack.client(agent) as client, client.stream("POST", "/model/llm/messages", json={"stream": True}) as reply:
+        request = request_of(stack, agent)
+        chunks = reply.iter_text()
+        while "text_delta" not in "".join(received):
+            received.append(next(chunks))
+        stack.kill_gateway()
+        with pytest.raises(model_clients.httpx.TransportError):
+            received.extend(chunks)
+    stack.start_gateway()
+    stack.control("approve", id=request)
+
+    assert "tool_use" not in "".join(received)
+    assert client_of(stack, agent)(True).calls == [("lookup", PUSH)]
+    assert stack.events("tool_call", agent=agent)[0]["wake.brake.approval"] == f"approval:{request}"
+    assert all("git push" in json.dumps(each.payload) for each in stack.events("model_call", agent=agent, count=2))
 
 
 def test_the_forward_proxy_refuses_a_call_too(stack, provider, agent):

@@ -1,6 +1,7 @@
 """Rules, approvals, flow rules, limits, breakers and charters, on local tools."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -31,6 +32,8 @@ from tests.support.upstream import tool_call
 from wake_collector.errors import WakeError
 from wake_gateway.brake.approvals import service
 from wake_gateway.brake.policy.rules import RuleSet
+from wake_gateway.brake.policy.verdict import Denial
+from wake_gateway.brake.state.database import StateUnavailable
 from wake_gateway.config.brake import Rule
 from wake_gateway.core.handlers import local_calls
 from wake_gateway.core.routes import Site
@@ -158,6 +161,48 @@ def test_a_halt_cuts_a_held_stream(tmp_path):
         assert ("Bash" in finish().text, rig.events("tool_call")) == (False, [])
         rig.lift(halt)
         assert run(rig, "messages", PUSH).calls == [PUSH]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_cut_at_any_step_of_the_judging_is_recorded_once_and_spends_nothing(tmp_path, stream):
+    async def cut_after(steps, exchange):
+        judging = asyncio.ensure_future(exchange.prepare_end())
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        exchange.cut(Denial(("h1",), "It is halted."))
+        await judging
+
+    whole = bash_reply(PUSH)
+    whole["content"] += bash_reply(LIST)["content"][1:]
+    with Rig(tmp_path, ASKING + limit("calls = 1", 'tools = ["local:*"]')) as rig:
+        for steps in (*range(12), 100, 1000):
+            if stream:
+                talk = asking(rig, PUSH, LIST)
+            else:
+                talk = ask(rig, "support", "messages").begin(content_type="application/json")
+                talk.chunk(json.dumps(whole).encode())
+            rig.run(cut_after(steps, talk.exchange))
+
+            model = rig.events("model_call")[-1]
+            [cut] = (each for each in rig.events("denied") if each.parents == [model.id] and "cut" in each.payload)
+            assert (cut.payload["halt"], "halted" in talk.text, "Bash" in talk.text) == ("h1", True, False)
+        assert (rig.events("tool_call"), run(rig, "chat", LIST).calls) == ([], [LIST])
+
+
+@pytest.mark.parametrize("policy", [ASK_PUSH, limit("calls = 9", 'tools = ["local:*"]')], ids=["approval", "limit"])
+def test_a_call_is_refused_when_the_store_fails(tmp_path, monkeypatch, policy):
+    def fail(*_, **__):
+        raise StateUnavailable("it is down")
+
+    with Rig(tmp_path, ROUTES + policy) as rig:
+        talk = asking(rig, PUSH)
+        with monkeypatch.context() as patch:
+            for name in ("query", "run_background", "run_priority"):
+                patch.setattr(type(rig.brake.store), name, fail)
+            got = read("messages", talk.finish().body)
+
+        assert (got.calls, "did not run" in got.text) == ([], True)
+        assert verdicts(rig) == [("local:Bash", StateUnavailable.cause)]
 
 
 def test_every_call_of_a_held_reply_is_judged_again(tmp_path):

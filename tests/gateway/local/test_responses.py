@@ -175,3 +175,11 @@ def test_items_that_are_sent_back_name_nothing_that_the_provider_lacks(rig):
     assert (call | {"id": "i-c2"}, "id" in call, rest) == (calls[1], False, later)
     [referred] = sent_after(rig, input=[{"type": "item_reference", "id": each["id"]} for each in output[:2]])
     assert "refused" in referred["content"]
+
+
+def test_reasoning_stays_when_the_call_after_it_passes(rig):
+    whole = response(REASONING, item("function", "ls"), item("function", SECRET, "c2"))
+    streamed = fed(rig, "responses", events_of(whole)).finish().data[-1]["response"]["output"]
+
+    assert streamed == ask(rig, "support", "responses").reply(whole).json["output"]
+    assert sent_after(rig, input=streamed)[:2] == whole["output"][:2]

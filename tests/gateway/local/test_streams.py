@@ -1,5 +1,6 @@
 """What reaches the agent of a reply that calls local tools, on every API."""
 
+import gzip
 import json
 import random
 import re
@@ -23,10 +24,12 @@ from tests.support.local_tools import (
 from tests.support.model_calls import ask, last_call
 from tests.support.providers import DIALECTS, aws_chunk, read_output
 from tests.support.rig import ROUTES, Rig
+from wake_collector.content.models.reader import model_speech
 from wake_gateway.core.handlers import local_calls
 from wake_gateway.protocols.frames import AwsSplitter
 from wake_gateway.protocols.tool_calls import reply as gated
 
+ROUNDS = 100
 every_api = pytest.mark.parametrize("api", APIS)
 REASON = "The call to Bash did not run. Wake refused this call under the rule no-rm."
 
@@ -273,3 +276,49 @@ def test_the_agent_gets_what_was_judged_when_events_disagree(rig):
     talk = fed(rig, "responses", [*wiping[:-2], events[-2], wiping[-1]]).finish()
 
     assert (read("responses", talk.body).calls, SECRET in talk.text) == ([LIST], False)
+
+
+def test_a_compressed_reply_is_judged_too(rig):
+    body = gzip.compress(json.dumps(answer_of("chat", WIPE)[0]).encode())
+    talk = ask(rig, "support", "chat").reply(body, content_encoding="gzip", etag="1")
+
+    assert (REASON in talk.text, talk.headers.keys() & {"content-encoding", "etag"}) == (True, set())
+
+
+def mutated(chance, value):
+    """A copy with one member, at any depth, dropped, doubled or given another type."""
+    value = holder = json.loads(json.dumps(value))
+    while True:
+        key = chance.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not (isinstance(holder[key], dict | list) and holder[key] and chance.random() < 0.8):
+            break
+        holder = holder[key]
+    given = holder.pop(key)
+    if chance.random() < 0.8:
+        new = chance.choice([None, -1, 0, 7, 1.5, True, "", "x", [], {}, [given], {"a": given}, [None], given])
+        holder.update({key: new}) if isinstance(holder, dict) else holder.__setitem__(slice(key, key), [new, given])
+    return value
+
+
+@every_api
+def test_no_malformed_reply_is_a_fault_or_lets_a_refused_call_through(rig, api):
+    whole, events = answer_of(api, WIPE)
+    for seed in range(ROUNDS):
+        chance, changed = random.Random(seed), [[each] for each in events]
+        for _ in range(chance.randint(1, 3)):
+            places = changed[chance.randrange(len(events))]
+            event = chance.choice([*places, *events])
+            if api == "converse":
+                event = {name: mutated(chance, body) if body else body for name, body in event.items()}
+            places[:] = chance.choice(
+                [[], places * 2, *[[event if api == "converse" or not event else mutated(chance, event)]] * 5]
+            )
+        streamed = fed(rig, api, [each for places in changed for each in places]).finish()
+        plainly = ask(rig, "support", api).reply(mutated(chance, whole))
+        assert not rig.around.faults, seed
+
+        # The record's reader is written apart from the gates, and takes more shapes than any client.
+        fed(rig, api, [streamed.body]).finish()
+        for reply in (last_call(rig).payload.get("output"), plainly.json):
+            said = [each for each in model_speech(None, reply).received if each.name == "Bash"]
+            assert not [each for each in said if each.text.startswith("command: rm zq")], seed

@@ -35,6 +35,8 @@ class BlockGate(Gate):
     """
 
     index_key: str
+    moves_reasons = True
+    """Whether a reason goes before the calls next to it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +53,7 @@ class BlockGate(Gate):
 
     def release(self) -> list[Event]:
         events = []
-        for block in reasons_first(self._held, lambda block: block.call):
+        for block in reasons_first(self._held, lambda block: block.call) if self.moves_reasons else self._held:
             block.place, self._next_place = self._next_place, self._next_place + 1
             own = self._events_of(block) if block.kind == "call" else block.events
             events += [self._at(block.place, event) for event in own]

@@ -7,6 +7,7 @@ from typing import Any
 from wake_collector.content.models.api import Framing, ModelApi
 from wake_collector.content.models.reassembly import Json, objects
 from wake_collector.content.models.registry import APIS
+from wake_collector.content.text import items
 from wake_gateway.protocols import frames, sse
 from wake_gateway.protocols.http import MAX_BODY_BYTES, size_in_words
 from wake_gateway.protocols.sse import SseEvent
@@ -28,6 +29,7 @@ GATES: dict[str, type[Gate]] = {
     "ollama.chat": OllamaGate,
 }
 
+_BLOCK_LISTS = ("content", "output")
 _EVENT_ENDS = (b"\n\n", b"\r\r", b"\n\r", b"\r\n\r\n")
 _STREAM_STARTS = (b"{", b":", b"data:", b"event:", b"id:", b"retry:")
 _AWS_EVENT = {":message-type": "event", ":content-type": "application/json"}
@@ -37,6 +39,8 @@ class WholeReply:
     """A reply that came in one piece. Gateways answer in other APIs' shapes, so it is read in each."""
 
     def __init__(self, value: Json, *, is_ambiguous: bool = False) -> None:
+        if any(isinstance(each, list) for key in _BLOCK_LISTS for each in items(value.get(key))):
+            raise unreadable("it has a list where a block belongs")
         self._value, self._is_ambiguous = value, is_ambiguous
         self._found = [(gate, calls) for gate in GATES.values() if (calls := gate.calls_in(value))]
         self.calls = [call for _, calls in self._found for call in calls]

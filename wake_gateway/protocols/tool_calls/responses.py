@@ -12,7 +12,6 @@ from wake_gateway.protocols.tool_calls.gate import (
     ToolCall,
     encode,
     index_of,
-    rewritten,
     tool_call,
 )
 
@@ -39,7 +38,7 @@ _RUNNING = ("queued", "in_progress")
 class ResponsesGate(BlockGate):
     """A call is what its `output_item.done` says. The last event repeats it, and is made to agree."""
 
-    index_key = "output_index"
+    index_key, moves_reasons = "output_index", False
 
     def __init__(self) -> None:
         super().__init__()
@@ -172,20 +171,19 @@ class ResponsesGate(BlockGate):
 
     @staticmethod
     def edit(reply: Json, calls: list[ToolCall]) -> None:
-        refused = {call.id for call in calls if call.refusal}
-        hidden = {id(call.source) for call in calls if call.standing == "running"}
         if calls[0].source is reply:
             reason = _reason(calls[0])
             reply.clear()
             reply.update(reason)
             return
-        key = "data" if calls[0].standing == "history" else "output"
-        # The output that Wake gave a refused call goes with it.
-        kept = [
-            item
-            for item in rewritten(items(reply[key]), calls, _reason)
-            if id(item) not in hidden and (is_call(item) or string(fields(item).get("call_id")) not in refused - {""})
-        ]
+        key, kept = "data" if calls[0].standing == "history" else "output", []
+        by_source, refused = {id(call.source): call for call in calls}, {call.id for call in calls if call.refusal}
+        for item in items(reply[key]):
+            if (call := by_source.get(id(item))) is None:
+                # The output that Wake gave a refused call goes with it.
+                kept += [item] * (fields(item).get("call_id") is None or string(item["call_id"]) not in refused)
+            elif call.standing != "running":
+                kept.append(_reason(call) if call.refusal else item)
         reply[key] = kept
 
 
