@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import Annotated
 
 import pytest
+from click.testing import CliRunner
 from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver import MCPServer
 from pydantic import Field
@@ -21,6 +22,7 @@ from tests.support.stack import BIN, Stack, forbid, route
 from tests.support.stdio_server import COMMAND, stdio_route
 from tests.support.upstream import tool_call
 from tests.system.test_mcp_clients import agree, connect
+from wake_gateway.cli.commands.clients.stdio import stdio
 from wake_gateway.demo.serving import serving
 
 pytestmark = pytest.mark.anyio
@@ -155,6 +157,15 @@ def test_wake_stdio_answers_every_line_even_with_a_bad_token(stack):
     unread, refused = map(json.loads, done.stdout.splitlines())
     assert (done.returncode, done.stderr, unread["error"]["code"], refused["id"]) == (0, "", -32700, 7)
     assert "can't tell who is calling" in refused["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"), [("http://127.0.0.1:x", "can't use"), ("localhost", "http or https"), ("https://[::1]:1", "PEM")]
+)
+def test_wake_stdio_names_a_setting_that_it_cannot_use(url, cause):
+    result = CliRunner().invoke(stdio, ["small", "--ca", __file__], env={"WAKE_URL": url})
+
+    assert (result.exit_code, cause in result.stderr) == (2, True)
 
 
 def test_a_halt_ends_that_agents_servers_and_a_lift_lets_its_session_go_on(stack, agent):

@@ -29,7 +29,7 @@ _AWS_REGION = re.compile(r"[a-z]+(?:-[a-z]+)+-\d+")
 _ORIGIN = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9._:\[\]-]+/?")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _FRAMING_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "upgrade"}
-_HOST_PATTERN = re.compile(r"(?:\*|(?:\*\.)?[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
+HOST_PATTERN = re.compile(r"(?:\*|(?:\*\.)?[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?")
 
 
 class GatewaySettings(Listening, frozen=True):
@@ -62,7 +62,7 @@ class GatewaySettings(Listening, frozen=True):
                     f'allow_browsers: write {origin!r} as one origin with no path, as "https://example.org"'
                 )
         for host in self.allow_hosts:
-            if not _HOST_PATTERN.fullmatch(host):
+            if not HOST_PATTERN.fullmatch(host):
                 raise ValueError(f'allow_hosts: write {host!r} as "example.org", "*.example.org" or "example.org:8443"')
 
     @property

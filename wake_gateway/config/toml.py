@@ -97,7 +97,7 @@ def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path =
     def hook(wanted: type, value: Any) -> Any:
         if wanted is Path and not isinstance(value, str):
             raise TypeError("expected a quoted path")
-        return folder / Path(value).expanduser() if wanted is Path else wanted(value)
+        return folder / in_home(value) if wanted is Path else wanted(value)
 
     # msgspec's own paths hide the names of tables such as [routes.crm], so each table is tried alone, deepest first.
     for key, section, values in _tables(table, kind, ""):
@@ -114,6 +114,14 @@ def convert[T](table: dict[str, Any], kind: type[T], source: str, folder: Path =
         except msgspec.ValidationError as error:
             raise ConfigError(f"{source}: {_explain(str(error), key, section)}") from None
     return converted
+
+
+def in_home(path: str) -> Path:
+    """The path with its `~` or `~user` expanded."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.partition('/')[0]} is the home folder of no user") from None
 
 
 def _lookalike(text: str, error: str) -> str:

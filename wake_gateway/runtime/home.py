@@ -1,9 +1,7 @@
 """Makes `.wake/` and a first wake.toml."""
 
-import re
 import signal
-from collections.abc import Iterator, Mapping
-from importlib.resources import files
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,15 @@ from wake_collector.durable import create_once
 from wake_collector.errors import WakeError
 from wake_gateway.brake.state import setup
 from wake_gateway.config.file import Config
+from wake_gateway.config.template import template_text
 from wake_gateway.config.trust import trust
 from wake_gateway.identity import authority
 from wake_gateway.proxy import authority as proxy_authority
 
-_DEFAULT_LISTENER = re.compile(r'^# ((?:control_|rules_)?listen = "127.0.0.1:)\d+"', re.MULTILINE)
 
-
-def create_config(path: Path, routes: Mapping[str, Mapping[str, Any]], ports: Iterator[int] | None = None) -> bool:
-    """False if there already is one. With `ports`, Wake listens on those in place of the default ones."""
-    text = files("wake_gateway.config").joinpath("template.toml").read_text(encoding="utf-8")
-    if ports is not None:
-        text = _DEFAULT_LISTENER.sub(lambda found: f'{found[1]}{next(ports)}" ', text)
+def create_config(path: Path, routes: Mapping[str, Mapping[str, Any]], *, own_ports: bool = False) -> bool:
+    """False if there already is one."""
+    text = template_text(own_ports=own_ports)
     for name, route in routes.items():
         lines = (f"{key} = {_toml(value)}\n" for key, value in route.items())
         text += "\n[routes.{}]\n{}".format(f'"{name}"' if "." in name else name, "".join(lines))

@@ -8,14 +8,13 @@ run at a time look for Wake and start it.
 import fcntl
 import json
 import os
-import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,8 +23,6 @@ from wake_gateway.config.file import ROUTES_VARIABLE, Config, Settings, find_con
 from wake_gateway.config.toml import convert
 from wake_gateway.sandbox.providers import routes_for_keys
 
-PORTS = range(30_000, 32_768)
-"""For a new wake.toml: away from those that servers commonly take, and below those that the kernel gives to clients."""
 READY = "Wake is up"
 
 
@@ -63,20 +60,13 @@ def _set_up(config_path: str | None, show: Callable[[str], None]) -> Config:
 
         routes = routes_for_keys(os.environ)
         convert({"routes": routes}, Settings, "a provider's base URL in the environment")
-        if create_config(path, routes, _free_ports()):
+        if create_config(path, routes, own_ports=True):
             show(f"made {path}" + f", with a model route for {' and '.join(routes)}" * bool(routes))
     if not (config := load_config(path)).has_home:
         from wake_gateway.runtime.home import create_home
 
         create_home(config)
     return config
-
-
-def _free_ports() -> Iterator[int]:
-    for port in random.sample(PORTS, len(PORTS)):
-        with suppress(OSError):
-            socket.create_server(("127.0.0.1", port)).close()
-            yield port
 
 
 def _is_listening(config: Config) -> bool:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from wake_gateway.cli.commands.clients.importing import import_
 from wake_gateway.config.file import load_config
 from wake_gateway.config.importing.importer import Importer
+from wake_gateway.config.template import PORTS
 from wake_gateway.config.toml import ConfigError
 from wake_gateway.config.trust import MARK
 
@@ -56,9 +57,10 @@ def test_claude_codes_file_as_people_save_it(tmp_path, monkeypatch):
     assert (own_env(files), "PATH" in files.env) == ({"LOG_LEVEL": "warn", "N": "2"}, True)
     assert (crm.upstream, crm.headers) == ("https://crm.example.org/sse", {"Authorization": "Bearer exported"})
     assert report.secrets == []
+    assert load_config(tmp_path / "wake.toml").gateway.listen.port in PORTS
     assert json.loads(report.configuration)["mcpServers"]["crm"] == {
         "type": "sse",
-        "url": "http://127.0.0.1:8080/mcp/crm",
+        "url": f"{load_config(tmp_path / 'wake.toml').gateway.url}/mcp/crm",
         "headers": {"Authorization": "Bearer ${WAKE_TOKEN}"},
         "timeout": 9,
     }
@@ -216,10 +218,14 @@ def test_a_route_that_differs_is_replaced_only_when_asked_and_keeps_its_rules(tm
         ({"url": "http://127.0.0.1:8080/mcp/gone"}, "leads to Wake itself"),
         ({"url": "https://example.org/", "headersHelper": "get-token"}, "headersHelper"),
         ({"command": "s", "envFile": "missing.env"}, "can't read"),
+        ({"command": "s", "envFile": "~no-such-user/.env"}, "home folder of no user"),
+        ({"command": "s", "cwd": "~no-such-user"}, "home folder of no user"),
+        ({"url": "https://example.org/", "headers": {"X-Key": "pasted\u00a0text"}}, "X-Key"),
         ({"command": "s", "args": ["${config:python.path}"]}, "only VS Code knows"),
     ],
 )
 def test_a_server_that_cannot_be_a_route_is_named_and_the_rest_are_added(tmp_path, entry, reason):
+    (tmp_path / "wake.toml").touch()
     (tmp_path / "mcp.json").write_text(json.dumps({"servers": {"bad\x1b": entry, "good": FILES}}))
 
     result = CliRunner().invoke(import_, [str(tmp_path / "mcp.json"), "--config", str(tmp_path / "wake.toml")])
@@ -236,7 +242,7 @@ def test_a_server_that_cannot_be_a_route_is_named_and_the_rest_are_added(tmp_pat
         ('{\n"mcpServers": {\n"a" 1}}', "on line 3"),
         ("[" * 10_000, "not valid JSON"),
         ("", "not valid JSON"),
-        ("```json\n{}\n```", "expected a value on line 1"),
+        ("```json\n{}\n```", "expected a value on line 1, found '`'"),
         ("[]", "lists no MCP servers"),
         ("{}".encode("utf-16"), "save it as UTF-8"),
     ],

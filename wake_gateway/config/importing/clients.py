@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 64 << 20
 """Claude Code keeps much else in ~/.claude.json."""
 MAX_DEPTH = 100
 _OFFSET = re.compile(r" near (\d+)")
-_EXPECTED = re.compile(r"Expected b'(.*?)'")
+_BYTES, _CHARACTER = re.compile(r"\bb'(.*?)'"), re.compile(r"U\+([0-9A-Fa-f]{4,5})\b")
 _CLIENT_FOLDERS = (".vscode", ".cursor", ".codex")
 _OAUTH_KEYS = frozenset(("oauth", "auth", "scopes", "oauth_resource"))
 
@@ -111,7 +111,8 @@ def _read_json(path: Path) -> Any:
         return pyjson5.decode(text, MAX_DEPTH)
     except pyjson5.Json5DecoderException as error:
         problem = _OFFSET.sub(lambda at: f" on line {text.count('\n', 0, int(at[1])) + 1}", str(error.message))
-        problem = _EXPECTED.sub(r"expected \1", problem).replace("JSON5Value", "a value")
+        problem = _CHARACTER.sub(lambda code: repr(chr(int(code[1], 16))), _BYTES.sub(r"\1", problem))
+        problem = problem[:1].lower() + problem[1:].replace("JSON5Value", "a value")
         raise ConfigError(f"{path} is not valid JSON: {problem}") from None
 
 

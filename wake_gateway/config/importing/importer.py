@@ -8,7 +8,6 @@ import sys
 import tomllib
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from wake_collector.durable import create_once, replace_durably
 from wake_gateway.config.file import ROUTE_NAME, SECRETS_FILE, config_from, read_secrets
 from wake_gateway.config.importing.clients import Client, ClientFile, read_client_file
 from wake_gateway.config.importing.routes import SERVER_KEYS, RouteDraft, Skipped
+from wake_gateway.config.template import template_text
 from wake_gateway.config.toml import VARIABLE, ConfigError, read_table, read_text
 from wake_gateway.config.trust import marked_above, require_trusted, trust
 
@@ -67,9 +67,8 @@ class Importer:
         self._file: ClientFile = read_client_file(self._source, path.parent)
         if len(self._file.entries) > MAX_SERVERS:
             raise ConfigError(f"{source} lists more than {MAX_SERVERS:,} servers")
-        template = files("wake_gateway.config").joinpath("template.toml")
-        self._text = self._old_text = read_text(path) if path.exists() else template.read_text(encoding="utf-8")
-        self._config = config_from(read_table(path) if path.exists() else {}, path)
+        self._text = self._old_text = read_text(path) if path.exists() else template_text(own_ports=True)
+        self._config = config_from(read_table(path) if path.exists() else tomllib.loads(self._text), path)
         if self._config.has_home and not path.exists():
             # A new file would let Wake start with none of the lost one's rules.
             raise ConfigError(f"there is a {self._config.home} but no {path}. Restore it, or run `wake init`")

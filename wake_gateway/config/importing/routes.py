@@ -17,7 +17,7 @@ from dotenv import dotenv_values
 from wake_gateway.config.gateway import RouteSettings
 from wake_gateway.config.importing.clients import Client, ClientFile, Scalar, Server
 from wake_gateway.config.secrets import is_plain, is_plain_setting, split_arguments
-from wake_gateway.config.toml import VARIABLE, ConfigError, convert, expand_variables, read_text
+from wake_gateway.config.toml import VARIABLE, ConfigError, convert, expand_variables, in_home, read_text
 
 INHERITED = ("PATH", "HOME")
 """Every client gives its servers these, and programs such as npx need them."""
@@ -81,7 +81,7 @@ class RouteDraft:
             env[name] = f"${{{name}:-}}"
         given = dict(server.env or {})
         if server.env_file:
-            self.files.append(path := self._file.project / Path(self._sample(server.env_file)).expanduser())
+            self.files.append(path := self._file.project / in_home(self._sample(server.env_file)))
             text = read_text(path)
             for name, stored in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
                 if stored is not None and name not in given:

@@ -252,14 +252,13 @@ class Bridge:
         return self._http.stream(method, url, headers=typed, content=body)
 
 
-async def serve(url: str, token: Callable[[], str], ca: str | None) -> None:
+async def serve(url: str, token: Callable[[], str], tls: ssl.SSLContext | None) -> None:
     """Until stdin closes."""
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes](16)
     # A thread can read a file or a terminal too, which asyncio's pipes can't.
     threading.Thread(target=_read_stdin, args=(loop, lines), daemon=True).start()
     timeout, limits = httpx.Timeout(None, connect=CONNECT_SECONDS), httpx.Limits(max_connections=None)
-    tls = ssl.create_default_context(cafile=ca) if url.startswith("https:") else False
-    async with httpx.AsyncClient(timeout=timeout, limits=limits, verify=tls, trust_env=False) as http:
+    async with httpx.AsyncClient(timeout=timeout, limits=limits, verify=tls or False, trust_env=False) as http:
         bridge = Bridge(http, url, token, _write_line)
         try:
             while line := await lines.get():

@@ -10,6 +10,7 @@ import click
 
 from wake_gateway.cli.options import config_option
 from wake_gateway.config.file import ROUTE_NAME, Config, load_config
+from wake_gateway.config.values import check_url
 
 TOKEN_SECONDS = 24 * 3600
 
@@ -25,6 +26,7 @@ def stdio(route: str, agent: str | None, ca: str | None, config_path: str | None
     The gateway is the one at $WAKE_URL, or else the one that wake.toml describes.
     """
     import asyncio
+    import ssl
 
     from wake_gateway.transport.stdio.bridge import serve
 
@@ -39,7 +41,14 @@ def stdio(route: str, agent: str | None, ca: str | None, config_path: str | None
             token = _own_tokens(config, agent)
         if not token():
             raise click.UsageError("say who is calling: pass --agent NAME, or set WAKE_TOKEN or WAKE_TOKEN_FILE")
-    asyncio.run(serve(f"{url.rstrip('/')}/mcp/{route}", token, ca))
+    try:
+        check_url("WAKE_URL", url, "http://127.0.0.1:8080")
+        tls = ssl.create_default_context(cafile=ca) if url.lower().startswith("https:") else None
+    except ssl.SSLError:
+        raise click.UsageError(f"{ca} holds no certificate in PEM") from None
+    except ValueError as error:
+        raise click.UsageError(f"can't use {url!r} as the gateway's address: {error}") from None
+    asyncio.run(serve(f"{url.rstrip('/')}/mcp/{route}", token, tls))
 
 
 def _given_token() -> str:
