@@ -186,7 +186,6 @@ class GatewayApp:
         self._identity.reload(config)
         self._brake.reload(config)
         self._gateway.reload(config, router)
-        self._servers.configure(kept_from_agents(config))
         self._sandboxes.reload(config)
         old, self._config = self._config, config
         redactor.configure(config.redact.patterns, config.redact.fields)

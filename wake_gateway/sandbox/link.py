@@ -19,6 +19,9 @@ SILENCE_SECONDS = 10
 PLACEHOLDER = "wake-run-adds-the-credential"
 """What the agent's environment holds in place of each key and token."""
 
+REPLACED = "a file that Wake relies on was replaced"
+"""The reason for the short freeze in which its guard is put back."""
+
 type State = Literal["starting", "running", "freezing", "frozen", "suspended"]
 
 

@@ -35,28 +35,39 @@ def find_bubblewrap(writable: Sequence[Path] = ()) -> str:
     raise WakeError(f"can't make a sandbox, since bubblewrap is missing: `apt install bubblewrap`. {_ALTERNATIVE}")
 
 
+def _in_memory(data: bytes) -> int:
+    descriptor = os.memfd_create("wake")
+    os.pwrite(descriptor, data, 0)
+    return descriptor
+
+
 class SandboxProcess:
     """A sandbox that is ready for its command. With no `bubblewrap` command line, it confines nothing."""
 
-    def __init__(self, bubblewrap: Sequence[str], ports: Ports, streams: Sequence[int]) -> None:
+    def __init__(
+        self, bubblewrap: Sequence[str], ports: Ports, streams: Sequence[int], files: Mapping[str, bytes]
+    ) -> None:
         self.channel, theirs = socket.socketpair()
         stderr = os.dup(streams[2])
         script = Path(__file__).with_name("init.py").read_text(encoding="utf-8")
         init = [os.path.realpath(sys.executable), "-I", "-S", "-X", "utf8", "-c", "import os;exec(os.environ['INIT'])"]
         # The parent's environment would be readable in /proc.
         environment = {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}} | {"INIT": script}
-        wrapper = [bubblewrap[0], *_ISOLATION.split(), *bubblewrap[1:], "--"] if bubblewrap else []
+        contents = {path: _in_memory(data) for path, data in files.items()}
+        copies = [part for path, descriptor in contents.items() for part in ("--file", str(descriptor), path)]
+        wrapper = [bubblewrap[0], *_ISOLATION.split(), *bubblewrap[1:], *copies, "--"] if bubblewrap else []
         with theirs:
             self._process = subprocess.Popen(
                 [*wrapper, *init, *map(str, (theirs.fileno(), stderr, *ports))],
                 stdin=streams[0],
                 stdout=streams[1],
                 stderr=subprocess.PIPE,
-                pass_fds=(theirs.fileno(), stderr),
+                pass_fds=(theirs.fileno(), stderr, *contents.values()),
                 env=environment,
                 start_new_session=True,
             )
-        os.close(stderr)
+        for descriptor in (stderr, *contents.values()):
+            os.close(descriptor)
         self.listeners = [socket.socket(fileno=each) for each in socket.recv_fds(self.channel, 1, len(ports))[1]]
         if not self.listeners:
             said = self._process.communicate()[1].decode(errors="replace").strip().rstrip(".")

@@ -19,9 +19,9 @@ from wake_collector.errors import WakeError
 from wake_gateway.brake.control.client import Control
 from wake_gateway.brake.control.results import ChangeResult
 from wake_gateway.config.file import Config
-from wake_gateway.sandbox import clients, environment
+from wake_gateway.sandbox import clients, environment, git
 from wake_gateway.sandbox.attachment import Attachment
-from wake_gateway.sandbox.files import guards, policy
+from wake_gateway.sandbox.files import credentials, guards, policy
 from wake_gateway.sandbox.files.marks import marked
 from wake_gateway.sandbox.files.view import View
 from wake_gateway.sandbox.files.watch import GuardWatch
@@ -83,9 +83,9 @@ class Run:
             raise WakeError(f"{self._spec.agent} was not started, because of {welcome.stopped}: see `wake halts`")
         self._check_model_route(welcome)
         with ExitStack() as cleanup:
-            bubblewrap = self._confine(view, config, welcome, cleanup) if view else []
+            bubblewrap, files = self._confine(view, config, welcome, cleanup) if view else ([], {})
             watch, terminal, spec = GuardWatch(view), Terminal(), self._spec
-            process = SandboxProcess(bubblewrap, _ports(config) if view else Ports(0, 0, 0, 0), terminal.streams)
+            process = SandboxProcess(bubblewrap, _ports(config) if view else Ports(0, 0, 0, 0), terminal.streams, files)
             cleanup.callback(process.end)
             if self._charter:
                 source = Path(self._request.charter_file or "charter").name
@@ -102,8 +102,10 @@ class Run:
             )
             return asyncio.run(session.run(attachment))
 
-    def _confine(self, view: View, config: Config, welcome: Welcome, cleanup: ExitStack) -> list[str]:
-        """The command line of bubblewrap."""
+    def _confine(
+        self, view: View, config: Config, welcome: Welcome, cleanup: ExitStack
+    ) -> tuple[list[str], dict[str, bytes]]:
+        """The command line of bubblewrap, and the files to put in the sandbox."""
         required = [*guards.of_config(config), *guards.of_python(), *welcome.guards]
         if charter := self._request.charter_file:
             required.append(Guard(str(charter.absolute()), "the run's charter"))
@@ -111,13 +113,24 @@ class Run:
         for folder in filter(Path.is_dir, self._writable):
             required += cleanup.enter_context(marked(folder, config.path.resolve()))
         policy.complete(view, self._request.command[0], (self._variables | self._request.variables).get("PATH", ""))
+        hidden = self._hide_credentials(view, config)
         view.guard(required)
-        if policy.holds_secret(config.path):
-            view.restrict(config.path, "hidden")
         guarded = [_logged(path, 4096) for path in view.required if view.mounts.get(path) in ("read", "hidden")]
         self._spec = msgspec.structs.replace(self._spec, guarded=guarded)
         own = ["--bind", str(self._home(config)), HOME, "--ro-bind", str(_ca_file(config)), CA_FILE]
-        return [self._bubblewrap, *view.arguments(), *own, "--remount-ro", "/", "--chdir", str(Path.cwd())]
+        folder = Path.cwd()
+        files = git.files(each.relative_to(folder) for each in hidden if each.is_relative_to(folder))
+        return [self._bubblewrap, *view.arguments(), *own, "--remount-ro", "/", "--chdir", str(folder)], files
+
+    def _hide_credentials(self, view: View, config: Config) -> list[Path]:
+        known = credentials.known_secrets(config)
+        hidden = [path for folder in sorted(view.chosen) for path in policy.narrow(view, folder, known)]
+        if view.is_shared(own := config.path.resolve()) and own not in view.chosen and credentials.holds_secret(own):
+            view.restrict(own, "hidden")
+            hidden.append(own)
+        for name in map(os.path.relpath, hidden):
+            self._show(f"hid {name} from the agent, since it holds a credential. `--read {name}` shows it.")
+        return hidden
 
     def _home(self, config: Config) -> Path:
         """Each agent keeps a home for each user that it acts for, which nothing outside a sandbox reads."""
@@ -135,6 +148,7 @@ class Run:
         command = clients.configured(request.command, url, routes, is_confined=view is not None)
         home, ca_file = (HOME, CA_FILE) if view else (str(Path.home()), str(_ca_file(config)))
         variables = clients.QUIET | self._variables | {"HOME": home, "PWD": str(Path.cwd())}
+        variables |= {"GIT_CONFIG_SYSTEM": git.CONFIG_FILE} if view else {}
         variables |= environment.leading_to_wake(request.agent, process.ports, routes, ca_file) | request.variables
         process.launch(command, variables, [str(each) for each in (view.chosen if view else ()) if each.is_socket()])
 

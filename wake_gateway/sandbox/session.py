@@ -16,7 +16,7 @@ from wake_gateway.sandbox import link
 from wake_gateway.sandbox.attachment import Attachment, attach_in_background
 from wake_gateway.sandbox.files.watch import GuardWatch
 from wake_gateway.sandbox.freezer import Freezer
-from wake_gateway.sandbox.link import Change, Notice, Order, Report, SandboxSpec
+from wake_gateway.sandbox.link import REPLACED, Change, Notice, Order, Report, SandboxSpec
 from wake_gateway.sandbox.process import SandboxProcess
 from wake_gateway.sandbox.terminal import Terminal
 
@@ -24,7 +24,7 @@ TICK_SECONDS = 0.5
 RETRY_SECONDS = 0.25
 LAST_REPORT_SECONDS = 10
 
-LOST, SUSPENDED, REPLACED = "the gateway is out of reach", "suspended", "a file that Wake relies on was replaced"
+LOST, SUSPENDED = "the gateway is out of reach", "suspended"
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_SIGNALS = (*_ENDING_SIGNALS, signal.SIGTSTP, signal.SIGUSR1, signal.SIGUSR2)

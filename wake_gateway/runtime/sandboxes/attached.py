@@ -15,6 +15,9 @@ from wake_gateway.brake.brake import Brake
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.events import brake_event
 from wake_gateway.brake.tracking.sandboxes import PRESENT_SECONDS, StoredSandbox, save_sandbox
+from wake_gateway.config.file import Config
+from wake_gateway.config.gateway import HOST_PATTERN
+from wake_gateway.core.egress import why_out_of_reach
 from wake_gateway.core.routes import Site
 from wake_gateway.identity.caller import Caller
 from wake_gateway.identity.local import OWNER_ID
@@ -70,12 +73,14 @@ class AttachedSandbox:
             self.spec = msgspec.json.decode(spec, type=SandboxSpec)
         return sockets
 
-    async def read_reports(self) -> None:
+    async def read_reports(self, on_replaced: Callable[[], None]) -> None:
         """Returns when the run has ended."""
         with suppress(OSError):
             while data := await asyncio.get_running_loop().sock_recv(self.connection, link.MAX_MESSAGE_BYTES):
                 self.report = link.REPORT.decode(data)
                 for change in self.report.changes:
+                    if change.number > self.recorded and change.reason == link.REPLACED:
+                        on_replaced()
                     self.record(change)
                 if self.has_stopped:
                     return
@@ -149,11 +154,8 @@ class AttachedSandbox:
         if host in self._hosts or len(self._hosts) >= MAX_HOSTS_SHOWN:
             return
         self._hosts.add(host)
-        config = self._brake.config
-        hosts = msgspec.json.format(msgspec.json.encode([*config.gateway.allow_hosts, host]), indent=0).decode()
-        advice = f"To allow it, put this under [gateway] in {config.path.name} and run `wake reload`:"
         last = "\nNo more refused hosts are shown here. `wake log tail` has them all."
-        text = f"refused a connection to {host}. {advice}\n  allow_hosts = {hosts}"
+        text = f"refused a connection to {host}. {_how_to_allow(site, host, self._brake.config)}"
         self._send(Notice(text + last * (len(self._hosts) == MAX_HOSTS_SHOWN)))
 
     def _judge(self) -> None:
@@ -164,3 +166,16 @@ class AttachedSandbox:
         # If `wake run` isn't reading, the next heartbeat repeats the order.
         with suppress(OSError):
             self.connection.send(msgspec.json.encode(message))
+
+
+def _how_to_allow(site: Site, host: str, config: Config) -> str:
+    """The agent chose the host, so a pattern or a name that wake.toml would refuse is never suggested."""
+    if "*" in host or not HOST_PATTERN.fullmatch(host):
+        return "That is no host's name."
+    with suppress(ValueError):
+        if why := why_out_of_reach("127.0.0.1" if site.host == "localhost" else site.host, site.port, ()):
+            return f"That is {why}, which only a route in {config.path.name} can reach."
+    hosts = msgspec.json.format(msgspec.json.encode([*config.gateway.allow_hosts, host]), indent=0).decode()
+    return (
+        f"To allow it, put this under [gateway] in {config.path.name} and run `wake reload`:\n  allow_hosts = {hosts}"
+    )

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from wake.schema.events import Event, new_event_id
 from wake_collector.errors import WakeError
@@ -31,9 +32,12 @@ from wake_gateway.sandbox.files import guards
 from wake_gateway.sandbox.files.servers import kept_from_agents
 from wake_gateway.sandbox.link import Change, Ports, RouteInfo, SandboxSpec, Welcome
 from wake_gateway.sandbox.providers import provider_of
+from wake_gateway.sandbox.roots import RootLimit
 from wake_gateway.transport.listener import Listeners
 from wake_gateway.transport.stdio.servers import StdioServers
 
+LINGER_SECONDS = 3600
+"""A request may be served after its sandbox has ended, so the limit on its roots lasts this much longer."""
 STATUS_SECONDS = 2
 
 logger = logging.getLogger("wake")
@@ -53,6 +57,8 @@ class Sandboxes:
         self._gateway, self._identity, self._listeners, self._record = gateway, identity, listeners, record
         self._brake: Brake = gateway.brake
         self._servers = servers
+        self._folders: set[Path] = set()
+        """Those that a sandbox could write in since the gateway started."""
         self._attached: dict[str, tuple[AttachedSandbox, SandboxCredential, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._attaching = asyncio.Lock()
@@ -107,6 +113,7 @@ class Sandboxes:
             guards.require_guarded(guards.of_config(config), sandbox.spec)
 
     def reload(self, config: Config) -> None:
+        self._servers.configure(kept_from_agents(config, self._folders))
         for _, credential, _ in self._attached.values():
             with suppress(WakeError):
                 credential.issue(config)
@@ -140,11 +147,10 @@ class Sandboxes:
         orders = None
         try:
             if len(sockets := await sandbox.receive_sockets()) == len(Ports._fields):
-                # Its folder is marked by now, and its command starts only at the first order.
-                self._servers.configure(kept_from_agents(self._brake.config))
+                self._confine_servers(sandbox.spec)
                 await ports.serve(sockets, self._listeners, lambda host: self._tunnels(host))
                 orders = asyncio.create_task(sandbox.give_orders())
-                await sandbox.read_reports()
+                await sandbox.read_reports(self._restart_servers)
                 orders.cancel()
             await self._end(sandbox)
         except Exception:
@@ -155,7 +161,23 @@ class Sandboxes:
             sandbox.connection.close()
             if self._attached.get(sandbox.spec.id, (None,))[0] is sandbox:
                 del self._attached[sandbox.spec.id], self.by_token[sandbox.spec.token_id]
+                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._forget_roots, sandbox.spec.token_id)
             await ports.close()
+
+    def _confine_servers(self, spec: SandboxSpec) -> None:
+        """The sandbox's folders are marked by now, and its command starts only at the first order."""
+        if spec.is_confined:
+            self._folders |= set(map(Path, spec.writable))
+            self._servers.rewrites[spec.token_id] = RootLimit(spec.writable)
+            self._restart_servers()
+
+    def _forget_roots(self, token_id: str) -> None:
+        if token_id not in self.by_token:
+            self._servers.rewrites.pop(token_id, None)
+
+    def _restart_servers(self) -> None:
+        """Those that were started on another view of the files, each once it has finished its calls."""
+        self._servers.configure(kept_from_agents(self._brake.config, self._folders))
 
     async def _end(self, sandbox: AttachedSandbox) -> None:
         """A `wake run` that has reported on a link closes it only by ending, and its sandbox ends with it."""

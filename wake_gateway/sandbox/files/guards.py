@@ -10,7 +10,7 @@ import msgspec
 
 from wake_collector.errors import WakeError
 from wake_gateway.config.file import Config
-from wake_gateway.sandbox.files import servers
+from wake_gateway.sandbox.files import server_code
 from wake_gateway.sandbox.link import Guard, SandboxSpec
 
 _SECRET_KEYS = ("key", "token_file", "data_dir")
@@ -34,7 +34,9 @@ def of_config(config: Config) -> list[Guard]:
     for key, path in _paths_in(config, ""):
         if key != "path" and not key.endswith(".cwd"):
             guards.append(Guard(str(path), f"wake.toml's {key}", key.rpartition(".")[2] in _SECRET_KEYS))
-    return guards + [guard for name, route in config.routes.items() for guard in servers.guards_of(name, route, config)]
+    for name, route in config.routes.items():
+        guards += server_code.guards_of(name, route, config)
+    return guards
 
 
 def of_python() -> list[Guard]:

@@ -1,19 +1,15 @@
 """Decides what a sandbox sees by default, and what stays out of reach in the folders that it shares."""
 
 import os
-import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from wake_collector.errors import WakeError
-from wake_collector.redaction.redactor import redact_credentials
-from wake_gateway.config.toml import read_table
-from wake_gateway.sandbox.files import toolchains
+from wake_gateway.sandbox.files import credentials, toolchains
 from wake_gateway.sandbox.files.view import View
 
-MAX_CHECKED_BYTES = 1 << 20
 CLIENT_FOLDERS = (".claude", ".codex")
 """A project's settings for these clients can name commands, which would run when the client is next started outside."""
 
@@ -21,9 +17,7 @@ _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /nix/store /sys/devices/
 _PRIVATE = "/proc /dev /tmp /var/tmp /run"
 _CREDENTIALS = """.ssh .gnupg .aws .azure .kube .docker .netrc .git-credentials .npmrc .pypirc .pgpass .claude
     .claude.json .codex .gemini .config/gcloud .config/gh .cargo/credentials.toml .local/share/keyrings"""
-_WITH_VARIABLE = re.compile(rb'"(?:\w+ )?\$\{[\w:]+\}"')
-_CLIENT_FILES = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json")
-_RUN_LATER = (*CLIENT_FOLDERS, *_CLIENT_FILES, ".cursor", ".vscode", ".gemini", ".envrc", ".git/hooks", ".git/config")
+_RUN_LATER = (*CLIENT_FOLDERS, ".mcp.json", ".cursor", ".vscode", ".gemini", ".envrc", ".git/hooks", ".git/config")
 
 
 def chosen_view(folder: Path, read: Sequence[Path], write: Sequence[Path]) -> View:
@@ -42,7 +36,7 @@ def chosen_view(folder: Path, read: Sequence[Path], write: Sequence[Path]) -> Vi
 
 
 def complete(view: View, program: str, search_path: str) -> None:
-    """Adds the command's toolchains, and takes away credentials, sockets and what would run outside later."""
+    """Adds the command's toolchains, and takes away the host's credentials and sockets."""
     home = Path.home().resolve()
     view.restrict(home, "hidden")
     for path in dict.fromkeys(toolchains.paths_for(program, search_path)):
@@ -51,36 +45,19 @@ def complete(view: View, program: str, search_path: str) -> None:
     secrets = [*(home / each for each in _CREDENTIALS.split()), *(each / ".wake" for each in view.chosen)]
     for path in (*secrets, *_private_files(Path("/etc")), *_host_sockets(view)):
         view.restrict(path, "hidden")
-    for folder in view.chosen:
-        for name in _CLIENT_FILES:
-            if holds_secret(folder / name):
-                view.restrict(folder / name, "hidden")
-        for name in (*_RUN_LATER, *([".git"] if (folder / ".git").is_file() else [])):
-            if view.is_shared(folder) and view.access(Path(os.path.realpath(folder / name))) == "write":
-                view.restrict(folder / name, "read")
     # The operator's shell would find a `wake` or a `git` that was put there.
     for entry in filter(os.path.isabs, search_path.split(":")):
         view.restrict(Path(entry), "read")
 
 
-def holds_secret(path: Path) -> bool:
-    """Whether a file of settings has a credential written in it, rather than the name of a variable."""
-    with suppress(OSError, WakeError):
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            if redact_credentials(_WITH_VARIABLE.sub(b'""', file.read(MAX_CHECKED_BYTES))).kinds:
-                return True
-        return path.suffix == ".toml" and _has_literal_header(read_table(path))
-    return False
-
-
-def _has_literal_header(table: dict[str, object], is_headers: bool = False) -> bool:
-    return any(
-        _has_literal_header(value, key.endswith("headers")) if isinstance(value, dict) else "${" not in str(value)
-        for key, value in table.items()
-        if is_headers or isinstance(value, dict)
-    )
+def narrow(view: View, folder: Path, known: Collection[bytes]) -> list[Path]:
+    """Hides the folder's files that hold a credential, and returns them. What would run outside later is read-only."""
+    found = list(credentials.files_with_secrets(folder, known))
+    for path in found:
+        view.restrict(path, "hidden")
+    for name in (*_RUN_LATER, *([".git"] if (folder / ".git").is_file() else [])):
+        view.restrict(folder / name, "read")
+    return [each for each in found if view.access(each.resolve()) == "hidden"]
 
 
 def _private_files(folder: Path) -> Iterator[Path]:

@@ -1,11 +1,14 @@
-"""Keeps an agent's files out of the stdio servers, which the gateway runs outside the sandbox."""
+"""Starts stdio servers so that an agent can't do through one what its sandbox forbids in its own folder.
+
+npx, uv, `python -m` and many others run what they find in their folder or above it, so a server whose folder an agent
+can write in starts in /, with whole paths as arguments. And a server such as the filesystem one writes what the agent
+tells it to, so all run under bubblewrap, with the sandbox's guards on agents' folders, and all else as it is.
+"""
 
 import os
-import re
 import shutil
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import pairwise
+from collections.abc import Collection
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -13,105 +16,85 @@ import msgspec
 from wake_collector.errors import WakeError
 from wake_gateway.config.file import Config
 from wake_gateway.config.gateway import RouteSettings
-from wake_gateway.config.trust import MARK, marked_above
-from wake_gateway.sandbox.link import Guard
+from wake_gateway.config.trust import MARK, marked_above, read_list
+from wake_gateway.sandbox.files import credentials, guards, policy
+from wake_gateway.sandbox.files.server_code import whole
+from wake_gateway.sandbox.files.view import View
 from wake_gateway.sandbox.process import find_bubblewrap
 
-MAX_PATH_LENGTH = 4096
 
-_NODE = (".js", ".mjs", ".cjs", ".ts", ".mts", ".cts")
-_SCRIPTS = (*_NODE, ".py", ".pyz", ".sh", ".rb", ".pl", ".php", ".lua", ".go", ".jar", ".dll")
-_SETTINGS = (".toml", ".yaml", ".yml", ".ini", ".conf", ".env", "requirements.txt", ".whl", ".tgz")
-_DATA = (".json", ".jsonl", ".db", ".sqlite", ".sqlite3", ".csv")
-_PROJECT_OPTIONS = ("--directory", "--project", "--prefix", "--from", "--with", "--with-editable", "-C", "--cwd", "cd")
-_RUNNERS = re.compile(r"(python|node|deno|bun|tsx|ruby|perl|php|npx|bunx|uvx|run|[a-z]*sh)[\d.]*")
-_CODE_VARIABLES = re.compile(r"PATH|HOME|(PYTHON|CLASS)PATH|NODE_(PATH|OPTIONS)|LD_.*|PYTHONHOME|(npm|NPM|UV)_.*")
-_SEPARATORS = re.compile(r"""[\s=:;&|'"]+""")
-
-
-def guards_of(name: str, route: RouteSettings, config: Config) -> Iterator[Guard]:
-    """Where the route's server may load code from, as far as its command line and environment show."""
-    if not route.command:
-        return
-    cwd, server = route.cwd or config.path.parent, f"the stdio server {name}"
-    search_path = route.env.get("PATH") or os.environ.get("PATH", "")
-    if cwd.resolve() != config.path.parent.resolve():
-        yield Guard(str(cwd), f"the cwd of {server}", is_project=True)
-    for entry in filter(os.path.isabs, search_path.split(":")):
-        yield Guard(entry, f"on the PATH of {server}")
-    program = cwd / route.command[0] if "/" in route.command[0] else shutil.which(route.command[0], path=search_path)
-    if program:
-        yield from _guards_of_script(Path(program).absolute(), server)
-    words = [*route.command, "", *(word for each in route.command for word in _SEPARATORS.split(each) if word)]
-    for before, word in pairwise(words):
-        if word and len(word) < MAX_PATH_LENGTH:
-            yield from _guards_of_word(before, word, cwd, server)
-    for variable in filter(_CODE_VARIABLES.fullmatch, route.env):
-        for word in _SEPARATORS.split(route.env[variable]):
-            if word.startswith(("/", ".")):
-                yield Guard(str(cwd / word), f"in ${variable} of {server}")
+def kept_from_agents(config: Config, writable: Collection[Path] = ()) -> Config:
+    """The configuration to start servers by. It is the same one where no agent has had a folder to write in."""
+    servers = {name: route for name, route in config.routes.items() if route.command}
+    marked = (each for route in servers.values() for each in marked_above(_cwd(route, config) / MARK))
+    if not (servers and (folders := sorted(filter(Path.is_dir, {*writable, *marked})))):
+        return config
+    wrapper = _wrapper(config, folders)
+    changed = {name: _wrapped(_moved(route, config), wrapper) for name, route in servers.items()}
+    return msgspec.structs.replace(config, routes=config.routes | changed)
 
 
-def _guards_of_word(before: str, word: str, cwd: Path, server: str) -> Iterator[Guard]:
-    path, is_run = cwd / word, _RUNNERS.fullmatch(Path(before).name) is not None
-    is_path = word.startswith(("/", "./", "../")) or word == "."
-    is_name = not _SEPARATORS.search(word) and not word.startswith(("-", "@"))
-    if is_path and (before in _PROJECT_OPTIONS or (is_run and os.path.isdir(path))):  # noqa: PTH112
-        yield Guard(str(path), f"the project of {server}", is_project=True)
-    elif (is_run and is_path) or (is_name and word.endswith(_SCRIPTS)):
-        yield from _guards_of_script(path, server)
-    elif (is_path or is_name) and (word.endswith(_SETTINGS) or (word.endswith(".json") and "conf" in before + word)):
-        yield Guard(str(path), f"a file of settings for {server}")
-
-
-def _guards_of_script(script: Path, server: str) -> Iterator[Guard]:
-    real, what = script.resolve(), f"where {server} loads code from"
-    for path in (script, script.parent, real.parent):
-        yield Guard(str(path), what)
-    for folder in {script.parent.parent, *real.parents}:
-        if (folder / "pyvenv.cfg").exists() or folder.name == "node_modules":
-            yield Guard(str(folder), what)
-    # Node looks for packages in every folder above a script.
-    if real.suffix in _NODE or "node_modules" in real.parts:
-        for folder in real.parents:
-            yield Guard(str(folder / "node_modules"), what, is_made=True)
-            yield Guard(str(folder / "package.json"), what, is_optional=True)
-
-
-def kept_from_agents(config: Config) -> Config:
-    """The configuration to start servers by. It differs only for those whose folder an agent can write in.
-
-    npx, uv, `python -m` and many others run what they find in their folder or above it, so such a server starts in /,
-    with whole paths as arguments. One that is given Wake's own folder to work in can't reach Wake's files there.
-    """
-    routes = {name: _moved(route, config) if route.command else route for name, route in config.routes.items()}
-    return msgspec.structs.replace(config, routes=routes)
+def _cwd(route: RouteSettings, config: Config) -> Path:
+    return (route.cwd or config.path.parent).resolve()
 
 
 def _moved(route: RouteSettings, config: Config) -> RouteSettings:
-    cwd, own, home = (each.resolve() for each in (route.cwd or config.path.parent, config.path, config.home))
-    if not (marks := marked_above(cwd / MARK)):
-        return route
-    program, *arguments = route.command
-    command = (str(cwd / program) if "/" in program else program, *(_whole(each, cwd) for each in arguments))
-    env = {name: _whole(value, cwd) for name, value in route.env.items()}
-    values = (each.rpartition("=")[2] for each in (*command[1:], *env.values()))
-    named = [os.path.realpath(each) for each in values if each.startswith("/")]
-    if any(own.is_relative_to(each) or home.is_relative_to(each) for each in named):
-        read_only = [own, *(each / name for each in marks for name in (MARK, ".git/hooks", ".git/config"))]
-        mounts = [part for path in read_only for part in ("--ro-bind-try", str(path), str(path))]
-        with suppress(WakeError):
-            wrapper = (find_bubblewrap(), "--cap-drop", "ALL", "--dev-bind", "/", "/", *mounts, "--tmpfs", str(home))
-            program = shutil.which(command[0], path=env.get("PATH")) or command[0]
-            command = (*wrapper, "--", program, *command[1:])
+    cwd, (program, *arguments) = _cwd(route, config), route.command
+    program = str(cwd / program) if "/" in program else program
+    if not marked_above(cwd / MARK):
+        return msgspec.structs.replace(route, command=(program, *arguments))
+    env = {name: whole(value, cwd) for name, value in route.env.items()}
+    command = (program, *(whole(each, cwd) for each in arguments))
     return msgspec.structs.replace(route, command=command, env=env, cwd=Path("/"))
 
 
-def _whole(argument: str, cwd: Path) -> str:
-    """Goes by spelling alone. A bare word may be a package's name, and the agent could make a folder of that name."""
-    option, equals, value = argument.rpartition("=") if argument.startswith("-") else ("", "", argument)
-    is_name = not _SEPARATORS.search(value) and not value.startswith(("-", "@"))
-    is_path = value in (".", "..") or value.startswith(("./", "../"))
-    if is_path or (is_name and value.endswith((*_SCRIPTS, *_SETTINGS, *_DATA))):
-        return f"{option}{equals}{os.path.normpath(cwd / value)}"
-    return argument
+def _wrapped(route: RouteSettings, wrapper: list[str]) -> RouteSettings:
+    """A relative entry of PATH would be taken from the gateway's folder, which may be the agent's."""
+    entries = filter(os.path.isabs, (route.env.get("PATH") or os.environ.get("PATH", "")).split(":"))
+    program = shutil.which(route.command[0], path=":".join(entries)) or route.command[0]
+    return msgspec.structs.replace(route, command=(*wrapper, program, *route.command[1:]))
+
+
+def _wrapper(config: Config, folders: list[Path]) -> list[str]:
+    """Empty without bubblewrap, where no agent can be in a sandbox either."""
+    try:
+        bubblewrap = find_bubblewrap(folders)
+    except WakeError:
+        return []
+    view = _view(config, folders)
+    # A file that is replaced loses its mount. With this the command then differs, so the server is started again.
+    files = [str(_inode(path)) for path, access in sorted(view.mounts.items()) if access != "write"]
+    version = f"WAKE_VIEW_{sha256(' '.join(files).encode()).hexdigest()[:16]}"
+    mounts = [{"--bind": "--bind-try", "--ro-bind": "--ro-bind-try"}.get(each, each) for each in view.arguments()]
+    own = ["--ro-bind-try", str(path := config.path.resolve()), str(path)] * (view.access(path) is None)
+    own += ["--tmpfs", str(home := config.home.resolve())] * (view.access(home) is None)
+    return [bubblewrap, "--cap-drop", "ALL", "--unsetenv", version, "--dev-bind", "/", "/", *mounts, *own, "--"]
+
+
+def _view(config: Config, folders: list[Path]) -> View:
+    view, known = View(), credentials.known_secrets(config)
+    for folder in folders:
+        view.open(folder, "write")
+    required = guards.of_config(config) + guards.of_gateway()
+    for folder in folders:
+        policy.narrow(view, folder, known)
+        view.restrict(folder / MARK, "read")
+        for path in (folder / name for name in read_list(folder)):
+            view.restrict(path, "read")
+            view.restrict(path.with_name(".wake"), "hidden")
+    for guard in required:
+        path = Path(guard.path).resolve()
+        # A server may need its own file of settings, credentials and all.
+        if view.mounts.get(path) == "hidden" and path.is_file() and not guard.is_secret:
+            view.mounts[path] = "read"
+        view.restrict(path, "hidden" if guard.is_secret else "read")
+    for entry in filter(os.path.isabs, os.environ.get("PATH", "").split(":")):
+        view.restrict(Path(entry), "read")
+    return view
+
+
+def _inode(path: Path) -> int:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return 0

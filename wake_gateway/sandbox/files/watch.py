@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from wake_collector.errors import WakeError
-from wake_gateway.sandbox.files.policy import holds_secret
+from wake_gateway.sandbox.files.credentials import holds_secret
 from wake_gateway.sandbox.files.view import View
 
 WRITER_SECONDS = 1
