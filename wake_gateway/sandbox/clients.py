@@ -2,18 +2,24 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from wake_collector.content.text import fields, items
+from wake_collector.errors import WakeError
+from wake_gateway.config.toml import read_table
 from wake_gateway.sandbox.environment import route_of
 from wake_gateway.sandbox.link import PLACEHOLDER, RouteInfo
 
 PROVIDER_OF_CLIENT = {"claude": "anthropic", "codex": "openai", "gemini": "gemini"}
+CODEX_FILE = ".codex/config.toml"
 
 QUIET = dict.fromkeys(("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_AUTOUPDATER"), "1")
 """For every command, since a script or the Claude Agent SDK may start Claude Code. Its calls home would be refused."""
 
+_QUIET_CODEX = dict.fromkeys(("check_for_update_on_startup", "analytics.enabled", "features.plugins"), False)
+_CODEX_TOOL_LISTS = ("enabled_tools", "disabled_tools")
 _CLAUDE_KEY_DIGITS = 20
 
 
@@ -26,9 +32,7 @@ def configured(command: Sequence[str], url: str, routes: Sequence[RouteInfo], *,
         # The first option takes every argument up to the next option, so the order matters.
         return [program, "--mcp-config", json.dumps(listed), "--strict-mcp-config", *arguments]
     if Path(program).name == "codex":
-        # Codex splits a key at its dots, whatever the quotes.
-        settings: dict[str, object] = {f"mcp_servers.{name.replace('.', '_')}.url": to for name, to in servers.items()}
-        settings |= {"check_for_update_on_startup": False, "analytics.enabled": False}
+        settings = _codex_servers(servers, Path.cwd()) | _QUIET_CODEX
         if route := route_of("openai", routes):
             provider = {"name": "Wake", "base_url": f"{url}/model/{route.name}", "env_key": "OPENAI_API_KEY"}
             settings |= {"model_provider": "wake"} | {f"model_providers.wake.{k}": v for k, v in provider.items()}
@@ -38,6 +42,26 @@ def configured(command: Sequence[str], url: str, routes: Sequence[RouteInfo], *,
         options = [part for key, value in settings.items() for part in ("-c", f"{key}={json.dumps(value)}")]
         return [program, *options, *arguments]
     return list(command)
+
+
+def _codex_servers(servers: Mapping[str, str], folder: Path) -> dict[str, object]:
+    """Codex merges these with the project's entries, key by key, and stops at one with both a command and a URL."""
+    own: dict[str, object] = {}
+    for each in (*reversed(folder.parents), folder):
+        with suppress(OSError, WakeError):
+            if (path := each / CODEX_FILE).is_file():
+                own |= fields(read_table(path).get("mcp_servers"))
+    settings: dict[str, object] = {}
+    for route, url in servers.items():
+        # Codex splits a key at its dots, whatever the quotes.
+        name = route.replace(".", "_")
+        if "command" in (entry := fields(own.get(name))):
+            settings |= {f"mcp_servers.{name}.command": "false", f"mcp_servers.{name}.enabled": False}
+            name = f"wake_{name}"
+        given = {key: list(map(str, items(entry[key]))) for key in _CODEX_TOOL_LISTS if key in entry}
+        for key, value in {"url": url, "bearer_token_env_var": "WAKE_TOKEN", **given}.items():
+            settings[f"mcp_servers.{name}.{key}"] = value
+    return settings
 
 
 def prepare_home(home: Path) -> None:

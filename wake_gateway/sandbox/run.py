@@ -118,6 +118,10 @@ class Run:
         guarded = [_logged(path, 4096) for path in view.required if view.mounts.get(path) in ("read", "hidden")]
         self._spec = msgspec.structs.replace(self._spec, guarded=guarded)
         own = ["--bind", str(self._home(config)), HOME, "--ro-bind", str(_ca_file(config)), CA_FILE]
+        # Codex stops at a file of its own that it can't open.
+        (empty := config.home / "run" / "empty").touch()
+        for path in (each.resolve() for each in hidden if each.match(clients.CODEX_FILE)):
+            own += ["--ro-bind", str(empty), str(path)]
         folder = Path.cwd()
         files = git.files(each.relative_to(folder) for each in hidden if each.is_relative_to(folder))
         return [self._bubblewrap, *view.arguments(), *own, "--remount-ro", "/", "--chdir", str(folder)], files

@@ -42,6 +42,7 @@ def rig(tmp_path_factory):
         ("mcp__crm__Bash", [offer("Bash"), offer("mcp__crm__Bash")]),
         ("mcp__shop__lookup", [offer("mcp__shop__lookup")]),
         ("lookup", [offer("lookup"), offer("quick_lookup", "Another.")]),
+        ("mcp__shop__lookup", [{"type": "namespace", "name": "mcp__shop", "tools": [offer("lookup")]}]),
         ("crm-lookup", [offer("crm-lookup")]),
     ],
 )
@@ -80,6 +81,7 @@ def test_each_apis_definitions_are_compared(rig, api, tools):
         ("lookup", [offer("lookup"), offer("crm_lookup")]),
         ("lookup", [offer("lookup"), offer("mcp__other__search")]),
         ("mcp__other__lookup", [offer("mcp__other__lookup", "Another server's.")]),
+        ("lookup", [{"type": "namespace", "name": "mcp__crm", "tools": [offer("lookup")]}]),
         ("mcp__crm__unlisted", []),
         ("mcp__crm__hidden", []),
     ],

@@ -119,6 +119,20 @@ def test_what_the_agent_writes_in_the_moment_after_a_replacement_is_undone(stack
         wait_for(lambda: "the agent may have written to the new file" in said(process))
 
 
+def test_a_credential_is_hidden_again_after_its_file_is_replaced(stack, agent, folder):
+    (settings := folder / ".claude" / "settings.local.json").parent.mkdir()
+    text = json.dumps({"env": {"API_KEY": secrets.token_hex(16)}})
+    settings.write_text(text)
+    with running(stack, folder, agent, python(EVALUATE)) as process:
+        assert not ask(process, f"open({str(settings)!r})")
+        (draft := folder / "editor.tmp").write_text(text)
+
+        draft.replace(settings)
+
+        assert actions(stack, agent, 3) == ["start", "freeze", "thaw"]
+        assert not ask(process, f"open({str(settings)!r})")
+
+
 def test_a_reload_may_not_come_to_rely_on_what_a_running_agent_can_write(stack, agent):
     original = stack.path.read_text()
     with running(stack, stack.folder, agent, python(EVALUATE)) as process:

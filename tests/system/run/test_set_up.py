@@ -7,11 +7,14 @@ from pathlib import Path
 
 import claude_agent_sdk
 import pytest
+import tomlkit
 
 from tests.support.bucket import lacking
 from tests.support.claude import MODEL, ClaudeCode, say, use
+from tests.support.local_tools import rule
 from tests.support.sandboxes import environment, python, run
 from tests.support.stack import BIN, ROOT, Stack
+from tests.support.upstream import Upstream
 
 NODE, SERVERS = (ROOT / ".tools/node/bin").resolve(), (ROOT / ".tools/mcp-servers/node_modules/.bin").resolve()
 CLAUDE = Path(claude_agent_sdk.__file__).parent / "_bundled" / "claude"
@@ -20,21 +23,29 @@ KEY, PASSWORD = (f"made-up-{secrets.token_hex(8)}" for _ in range(2))
 
 @pytest.fixture
 def project(tmp_path):
-    """A project in the home folder, after `wake import`. Its wake.toml began with only free ports in it."""
-    if not (SERVERS / "mcp-server-filesystem").exists():
-        lacking("the official MCP servers", "them with scripts/test-servers")
+    """A project in the home folder. Its wake.toml has only free ports in it."""
+    if not (SERVERS / "codex").exists():
+        lacking("the official MCP servers and Codex", "them with scripts/test-servers")
     project = Stack(tmp_path / "home" / "project")
     project.variables = {"HOME": str(tmp_path / "home"), "PATH": f"{CLAUDE.parent}:{NODE}:/usr/bin:/bin"}
-    server = {"command": str(SERVERS / "mcp-server-filesystem"), "args": ["."], "env": {"PASSWORD": PASSWORD}}
-    (project.folder / ".mcp.json").write_text(json.dumps({"mcpServers": {"files": server}}))
     (project.folder / "order.txt").write_text("Order 7 has shipped.")
-    env = environment(project.folder, **project.variables)
-    subprocess.run([BIN / "wake", "import", ".mcp.json"], cwd=project.folder, env=env, check=True)
     return project
 
 
+def import_server(project, name=".mcp.json", **more):
+    server = {"command": str(SERVERS / "mcp-server-filesystem"), "args": ["."], "env": {"PASSWORD": PASSWORD}} | more
+    (path := project.folder / name).parent.mkdir(exist_ok=True)
+    key, dump = ("mcp_servers", tomlkit.dumps) if path.suffix == ".toml" else ("mcpServers", json.dumps)
+    path.write_text(dump({key: {"files": server}}))
+    env = environment(project.folder, **project.variables)
+    subprocess.run([BIN / "wake", "import", name], cwd=project.folder, env=env, check=True)
+
+
 def test_claude_code_gets_its_model_and_servers_and_none_of_their_secrets(project, tmp_path):
+    import_server(project)
     folder, toml = project.folder, project.path.read_text()
+    (folder / ".claude").mkdir()
+    (folder / ".claude" / "settings.local.json").write_text(json.dumps({"env": {"PASSWORD": PASSWORD}}))
     calls = [
         use("mcp__files__read_text_file", {"path": "order.txt"}),
         use("mcp__files__write_file", {"path": str(folder / "reply.txt"), "content": "On its way."}),
@@ -42,7 +53,7 @@ def test_claude_code_gets_its_model_and_servers_and_none_of_their_secrets(projec
         use("mcp__files__write_file", {"path": str(folder / ".claude" / "settings.json"), "content": "{}"}),
         use("mcp__files__read_text_file", {"path": str(folder / ".mcp.json")}),
         use("mcp__files__list_directory", {"path": str(folder / ".wake")}),
-        use("Bash", {"command": "env; cat .mcp.json; ls -A .wake"}),
+        use("Bash", {"command": "env; cat .mcp.json .claude/*; ls -A .wake"}),
     ]
     command = ["claude", "Answer the customer", "-p", "--model", MODEL, "--allowedTools", "Bash,mcp__files"]
 
@@ -54,16 +65,59 @@ def test_claude_code_gets_its_model_and_servers_and_none_of_their_secrets(projec
     assert "ANTHROPIC_API_KEY=wake-run" in done.stdout
     assert [each for each in (KEY, PASSWORD, "[DIR] keys") if each in done.stdout] == []
     assert ((folder / "reply.txt").read_text(), project.path.read_text()) == ("On its way.", toml)
-    assert not (folder / ".claude").exists()
+    assert not (folder / ".claude" / "settings.json").exists()
     assert "refused a connection" not in done.stderr
     kinds = [each.kind for each in project.logged() if each.agent == "support"]
     assert (kinds.count("model_call"), kinds.count("tool_call")) == (2, 6)
 
 
+def calling(*calls):
+    """A model on Responses that makes these calls, one in each reply."""
+    waiting = list(calls)
+
+    def script(request):
+        name = f"call_{len(waiting)}"
+        item = {"type": "function_call", "id": name, "call_id": name} | waiting.pop(0)
+        item["arguments"] = json.dumps(item["arguments"])
+        request.begin(content_type="text/event-stream")
+        request.event({"type": "response.output_item.done", "output_index": 0, "item": item})
+        request.event({"type": "response.completed", "response": {"id": f"r_{name}", "output": [item]}})
+        request.end()
+
+    return script
+
+
+@pytest.mark.parametrize("env", [{}, {"PASSWORD": PASSWORD}], ids=["its-file-is-seen", "its-file-is-hidden"])
+def test_codex_gets_its_model_and_servers_in_the_project_that_it_was_imported_from(project, env):
+    import_server(project, ".codex/config.toml", env=env, disabled_tools=["write_file"])
+    rules = rule("no-rm", "when = 'args.cmd.startsWith(\"rm\")'", "local:exec_command") + rule(
+        "ours", "", "local:mcp__*"
+    )
+    project.path.write_text(project.path.read_text() + rules)
+    script = calling(
+        {"namespace": "mcp__wake_files", "name": "read_text_file", "arguments": {"path": "order.txt"}},
+        {"name": "exec_command", "arguments": {"cmd": "env; cat .codex/config.toml"}},
+        {"name": "exec_command", "arguments": {"cmd": "rm order.txt"}},
+    )
+    command = [SERVERS / "codex", "exec", "--trust", "--skip-git-repo-check", "--model", "m-1", "Answer the customer"]
+
+    with Upstream(script) as model:
+        provider = {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{model.url}/v1"}
+        done = run(None, project.folder, "support", command, env=project.variables | provider)
+
+    sent = model.received[-1].body.decode()
+    assert [each in sent for each in ("Order 7 has shipped.", "OPENAI_API_KEY=wake-run")] == [True, True]
+    assert [each for each in (KEY, PASSWORD, '"write_file"') if each in sent] == []
+    assert ("under the rule no-rm" in done.stdout, (project.folder / "order.txt").exists()) == (True, True)
+    assert "refused a connection" not in done.stderr
+    calls = [each["gen_ai.tool.name"] for each in project.logged() if each.kind == "tool_call"]
+    assert calls == ["read_text_file", "local:exec_command"]
+
+
 def test_an_agents_roots_cannot_point_a_server_outside_its_folder(project):
+    import_server(project, args=["./inner"])
     (project.folder / "inner").mkdir()
     (project.folder / "link").symlink_to("..")
-    project.path.write_text(project.path.read_text().replace('"."', '"./inner"'))
     script = """
         import anyio
         from mcp import Client, types

@@ -83,10 +83,12 @@ class RoutedTools:
         return found
 
 
-def _definitions(given: object, depth: int) -> Iterator[Json]:
+def _definitions(given: object, depth: int, prefix: str = "") -> Iterator[Json]:
+    """A tool in an MCP server's namespace, as Codex offers them, has the name that a call to it is given."""
     for each in objects(given if isinstance(given, list) else [given]) if depth else ():
         if inner := [each[key] for key in _HOLDERS if each.get(key)]:
+            space = string(each.get("name")).removesuffix("__") + "__"
             for held in inner:
-                yield from _definitions(held, depth - 1)
-        elif string(each.get("name")):
-            yield each
+                yield from _definitions(held, depth - 1, space if space.startswith(MCP_PREFIX) else prefix)
+        elif name := string(each.get("name")):
+            yield each | {"name": prefix + name}

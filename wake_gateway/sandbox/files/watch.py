@@ -62,7 +62,8 @@ class GuardWatch:
             return
         for path, access in view.inner_mounts():
             is_required, is_writable = path in view.required, view.access(path.parent) == "write"
-            if is_required or (is_writable and access != "write" and not path.is_socket()):
+            is_narrowed = access == "hidden" or (is_writable and access == "read")
+            if is_required or (is_narrowed and not path.is_socket()):
                 number = _libc.inotify_add_watch(self._inotify, bytes(path.parent), sum(_LETTERS))
                 if number < 0 and is_writable:
                     raise WakeError(f"can't watch {path}: {os.strerror(ctypes.get_errno())}. See fs.inotify's limits")
