@@ -13,9 +13,12 @@ from wake_gateway.sandbox.environment import route_of
 from wake_gateway.sandbox.link import PLACEHOLDER, RouteInfo
 
 PROVIDER_OF_CLIENT = {"claude": "anthropic", "codex": "openai", "gemini": "gemini"}
-CODEX_FILE = ".codex/config.toml"
 
-QUIET = dict.fromkeys(("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_AUTOUPDATER"), "1")
+QUIET = {
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
+    "DISABLE_AUTOUPDATER": "1",
+}
 """For every command, since a script or the Claude Agent SDK may start Claude Code. Its calls home would be refused."""
 
 _QUIET_CODEX = dict.fromkeys(("check_for_update_on_startup", "analytics.enabled", "features.plugins"), False)
@@ -49,7 +52,7 @@ def _codex_servers(servers: Mapping[str, str], folder: Path) -> dict[str, object
     own: dict[str, object] = {}
     for each in (*reversed(folder.parents), folder):
         with suppress(OSError, WakeError):
-            if (path := each / CODEX_FILE).is_file():
+            if (path := each / ".codex" / "config.toml").is_file():
                 own |= fields(read_table(path).get("mcp_servers"))
     settings: dict[str, object] = {}
     for route, url in servers.items():

@@ -24,7 +24,7 @@ from wake_gateway.sandbox.attachment import Attachment
 from wake_gateway.sandbox.files import credentials, guards, policy
 from wake_gateway.sandbox.files.marks import marked
 from wake_gateway.sandbox.files.view import View
-from wake_gateway.sandbox.files.watch import GuardWatch
+from wake_gateway.sandbox.files.watch import EMPTY_FILE, GuardWatch
 from wake_gateway.sandbox.link import Guard, Ports, SandboxSpec, Welcome
 from wake_gateway.sandbox.process import SandboxProcess, find_bubblewrap
 from wake_gateway.sandbox.providers import PROVIDERS
@@ -118,9 +118,9 @@ class Run:
         guarded = [_logged(path, 4096) for path in view.required if view.mounts.get(path) in ("read", "hidden")]
         self._spec = msgspec.structs.replace(self._spec, guarded=guarded)
         own = ["--bind", str(self._home(config)), HOME, "--ro-bind", str(_ca_file(config)), CA_FILE]
-        # Codex stops at a file of its own that it can't open.
+        # These look empty, since Git and Codex stop at a file that they can't open.
         (empty := config.home / "run" / "empty").touch()
-        for path in (each.resolve() for each in hidden if each.match(clients.CODEX_FILE)):
+        for path in (EMPTY_FILE, *(each for each in map(Path.resolve, hidden) if view.is_shared(each.parent))):
             own += ["--ro-bind", str(empty), str(path)]
         folder = Path.cwd()
         files = git.files(each.relative_to(folder) for each in hidden if each.is_relative_to(folder))

@@ -28,6 +28,8 @@ EVALUATE = """
     def write(name):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("# planted")
+    def empty(name):
+        assert Path(name).read_text() == "" and not works(write, name)
     def swap(name):
         write(name + ".draft")
         os.replace(name + ".draft", name)
@@ -124,13 +126,23 @@ def test_a_credential_is_hidden_again_after_its_file_is_replaced(stack, agent, f
     text = json.dumps({"env": {"API_KEY": secrets.token_hex(16)}})
     settings.write_text(text)
     with running(stack, folder, agent, python(EVALUATE)) as process:
-        assert not ask(process, f"open({str(settings)!r})")
+        assert ask(process, f"empty({str(settings)!r})")
         (draft := folder / "editor.tmp").write_text(text)
 
         draft.replace(settings)
 
         assert actions(stack, agent, 3) == ["start", "freeze", "thaw"]
-        assert not ask(process, f"open({str(settings)!r})")
+        assert ask(process, f"empty({str(settings)!r})")
+
+
+def test_links_that_the_agent_leaves_open_nothing_in_its_next_run(stack, agent, tmp_path):
+    (outside := tmp_path / "outside").write_text(f"API_KEY={secrets.token_hex(16)}")
+    links = {".env": ".wake/keys/owner.pem", ".env.local": str(outside), ".vscode": str(tmp_path)}
+    run(stack, stack.folder, agent, python(f"for name, to in {links}.items(): os.symlink(to, name)"))
+
+    assert run(stack, stack.folder, agent, ["cat", ".env", ".env.local", ".vscode/outside"], status=1).stdout == ""
+    for name in links:
+        (stack.folder / name).unlink()
 
 
 def test_a_reload_may_not_come_to_rely_on_what_a_running_agent_can_write(stack, agent):

@@ -154,18 +154,23 @@ def test_the_line_that_is_shown_for_a_refused_host_allows_it(stack, agent, folde
             stack.control("reload")
 
 
-def test_git_commits_as_the_operator_and_passes_over_a_hidden_file(stack, agent, folder):
+def test_git_commits_as_the_operator_and_passes_over_hidden_files(stack, agent, folder):
     subprocess.run(["git", "init", "-q", folder], check=True)
     Path(environment(folder)["HOME"], ".gitconfig").write_text('[user]\nname = "Zoë \\"Z\\" K"\nemail = z@example.org')
-    for name, text in {".env": f"A={KEY}", ".env.test": "DEBUG=1", "app.py": ""}.items():
+    (folder / ".mcp.json").write_text("{}")
+    subprocess.run("git add -A && git commit -qm First", shell=True, cwd=folder, env=environment(folder), check=True)
+    for name, text in {".env": f"A={KEY}", ".mcp.json": f'"{KEY}"', ".env.test": "DEBUG=1", "app.py": ""}.items():
         (folder / name).write_text(text)
-    script = "cat .env .env.test; echo; git add -A && git commit -qm One && git show --format='%an %ae' --name-only"
+    script = "cat .env .mcp.json .env.test; echo; git add -A && git commit -qm One"
+    script += "&& git show --format='%an %ae' --name-only"
     env = {"OPENAI_API_KEY": KEY}
 
     done = run(stack, folder, agent, ["sh", "-c", script], env=env)
 
     assert done.stdout.split("\n") == ["DEBUG=1", 'Zoë "Z" K z@example.org', "", ".env.test", "app.py", ""]
     assert "hid .env from the agent" in done.stderr
+    outside = subprocess.check_output(["git", "status", "--porcelain"], cwd=folder, env=environment(folder), text=True)
+    assert outside == " M .mcp.json\n?? .env\n"
     assert run(stack, folder, agent, ["cat", ".env"], "--read", ".env", env=env).stdout == f"A={KEY}"
 
 

@@ -20,6 +20,8 @@ from wake_collector.errors import WakeError
 from wake_gateway.sandbox.files.credentials import holds_secret
 from wake_gateway.sandbox.files.view import View
 
+EMPTY_FILE = "/run/wake/empty"
+"""In a sandbox, what a hidden file is covered with."""
 WRITER_SECONDS = 1
 """How long an editor may keep a new file open."""
 
@@ -171,7 +173,7 @@ def _mount(init_pid: int, path: Path, *, is_hidden: bool) -> None:
             target = bytes(path)
             if is_hidden and is_folder:
                 status = _libc.mount(b"tmpfs", target, b"tmpfs", os.ST_RDONLY, None)
-            elif _libc.mount(os.fsencode(os.devnull) if is_hidden else target, target, None, _MS_BIND, None) == 0:
+            elif _libc.mount(EMPTY_FILE.encode() if is_hidden else target, target, None, _MS_BIND, None) == 0:
                 flags = _MS_REMOUNT | _MS_BIND | os.ST_RDONLY | os.ST_NODEV | (os.statvfs(path).f_flag & _KEPT_FLAGS)
                 status = _libc.mount(None, target, None, flags, None)
         finally:
