@@ -50,11 +50,12 @@ class UsageSeries(msgspec.Struct, frozen=True):
 
 
 class ChangedTool(msgspec.Struct, frozen=True):
-    """A tool that waits for review. `review` identifies all that waits on its route."""
+    """A tool that waits for review. `version` identifies its definition, and `review` all that waits on its route."""
 
     route: str
     tool: str
     is_new: bool
+    version: str
     review: str
     diff: list[str]
 
@@ -65,7 +66,8 @@ class Reports(Protocol):
     def policies(self) -> Sequence[object]:
         """Those in wake.toml, as the control API's `policies` lists the ones in force."""
 
-    def changed_tools(self) -> list[ChangedTool]: ...
+    def changed_tools(self) -> tuple[list[ChangedTool], int]:
+        """The first of them, and how many more there are."""
 
     def usage(self, index: Index, start: int, step: int, steps: int) -> UsageSeries: ...
 

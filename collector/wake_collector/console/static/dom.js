@@ -2,7 +2,8 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 // Characters that hide text or reorder it, which is how an instruction gets past a person who reads it.
-const UNSEEN = /(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\u{e0100}-\u{e01ef}]/gu;
+// One variation selector after an emoji is how that emoji is written.
+const UNSEEN = /(?![\n\t]|\r\n|(?<=\p{Extended_Pictographic})\ufe0f)[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\p{DI}\u2800]/gu;
 
 export function visible(text) {
   return String(text).replace(UNSEEN, (each) => `\\u{${each.codePointAt(0).toString(16)}}`);

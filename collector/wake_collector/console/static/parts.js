@@ -64,9 +64,10 @@ export function originChip(origin) {
 
 /** `mark` is text for the event to open at. */
 export function eventRow(row, { mark } = {}) {
+  const view = row.kind === "model_call" && !mark ? "conversation" : "event";
   return h(
     "a.row",
-    { href: link("event", { id: row.ref, mark }), "data-key": row.index },
+    { href: link(view, { id: row.ref, mark }), "data-key": row.index },
     clock(row.at),
     badge(row),
     h("span.deed", deed(row)),

@@ -7,12 +7,16 @@
 //   isUrgent                   puts the count in the tab's title
 
 import { state } from "./api.js";
+import { approvalsView, waitingCount } from "./views/approvals.js";
 import { brakeView } from "./views/brake.js";
+import { conversationView } from "./views/conversation.js";
 import { eventsView } from "./views/events.js";
 import { findingsView } from "./views/findings.js";
 import { fleetView } from "./views/fleet.js";
 import { logView } from "./views/log.js";
+import { rulesView } from "./views/rules.js";
 import { traceView } from "./views/trace.js";
+import { usageView } from "./views/usage.js";
 
 const inForce = (name) => state.brake?.[name].value?.length ?? 0;
 
@@ -22,6 +26,18 @@ export const VIEWS = [
   { name: "brake", title: "Brake", show: brakeView, count: () => inForce("halts") + inForce("quarantines"), tone: "bad" },
   { name: "findings", title: "Findings", show: findingsView, count: () => state.log?.audit.last?.findings, tone: "warn" },
   { name: "log", title: "Log", show: logView },
+  {
+    name: "approvals",
+    title: "Approvals",
+    show: approvalsView,
+    count: waitingCount,
+    tone: "warn",
+    watches: "approvals",
+    isUrgent: true,
+  },
+  { name: "rules", title: "Rules", show: rulesView },
+  { name: "usage", title: "Usage", show: usageView },
+  { name: "conversation", under: "events", show: conversationView },
   { name: "event", under: "events", show: traceView("why") },
   { name: "blast", under: "events", show: traceView("blast") },
   { name: "origin", under: "events", show: traceView("origin") },

@@ -74,7 +74,7 @@ class ApprovalsApi:
         row = row_of(record)
         if record.erased or record.payload is None:
             why = f"was {erased_note(record.erased)}" if record.erased else f"is lost: {record.payload_problem}"
-            return Passage(row, missing=f"its payload {why}")
+            return Passage(row, missing=f"Its payload {why}")
         texts = extract_text(record.attributes, None, record.payload)
         # A local tool's result is in the context of a model call, where the newest is last.
         results = [each for each in reversed(texts.sent) if each.role == RESULT]
@@ -83,7 +83,7 @@ class ApprovalsApi:
             for text in candidates:
                 if marks := find(params.value, text):
                     return Passage(row, text, marks)
-        return Passage(row, missing="its payload doesn't show this value. It may be redacted, withheld or cut short")
+        return Passage(row, missing="Its payload doesn't show this value. It may be redacted, withheld or cut short.")
 
 
 def _exactly(value: str, text: str) -> list[Span]:

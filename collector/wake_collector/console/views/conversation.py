@@ -114,7 +114,7 @@ class ConversationApi:
         page = Page(row=row_of(event), facts=_facts(event))
         if (payload := self._index.payload_reader()(event)) is None:
             record = self._index.record(f"@{event.index}")
-            lost = record.payload_problem or "the event has none"
+            lost = record.payload_problem or "The event has none."
             page.gone = ("erased", erased_note(record.erased)) if record.erased else ("lost", lost)
             return page
         try:
@@ -131,9 +131,9 @@ def _fill(page: Page, body: object, params: _PageParams) -> None:
     parts = fields(body)
     sent, received = parts.get("input", None if "output" in parts else body), parts.get("output", parts.get("error"))
     if True in (parts.get("withheld"), fields(sent).get("withheld")):
-        page.gone = ("withheld", "its route has `payloads = false`")
+        page.gone = ("withheld", "Its route has payloads = false.")
     elif parts.get("lost") is True:
-        page.gone = ("lost", "it never reached the log")
+        page.gone = ("lost", "It never reached the log.")
     if page.gone:
         return
     if parts.get("truncated") is True:

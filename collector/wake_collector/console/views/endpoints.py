@@ -14,9 +14,9 @@ type Endpoints = list[Callable[[Any], Awaitable[object]]]
 
 
 def endpoints(sources: Sources, index: Index) -> tuple[Endpoints, Endpoints]:
-    """The queries, and the commands."""
+    """Those to GET, and those to POST."""
     inbox, rules = ApprovalsApi(sources, index), RulesApi(sources, index)
     usage, talk = UsageApi(sources, index), ConversationApi(index)
-    queries: Endpoints = [inbox.approvals, inbox.request, inbox.passage, usage.usage, usage.usage_csv]
+    queries: Endpoints = [inbox.approvals, inbox.request, usage.usage, usage.usage_csv]
     queries += [rules.policies, rules.firings, rules.trial, rules.fired, rules.tools, talk.conversation, talk.verdicts]
-    return queries, [inbox.approve, inbox.deny, rules.approve_tool]
+    return queries, [inbox.passage, inbox.approve, inbox.deny, rules.approve_tool]

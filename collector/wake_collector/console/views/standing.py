@@ -68,7 +68,7 @@ class LatestRefusals:
 
 def from_credential(caller: Mapping[str, Any]) -> Iterator[Obstacle]:
     if caller["expired"] is not None:
-        yield Obstacle(True, "its credential has expired", "Give it a new one, as with `wake token`", "")
+        yield Obstacle(True, "Its credential has expired", "Give it a new one, as with `wake token`.", "")
 
 
 def from_charters(name: str, callers: Listing, charters: Listing, last: Refusal | None) -> Iterator[Obstacle]:
@@ -90,8 +90,8 @@ def from_charters(name: str, callers: Listing, charters: Listing, last: Refusal 
             blocks_all, why = is_general or is_refused, "has spent a budget"
         else:
             continue
-        advice = f"Put it again with `--replace`, or end it: `wake charter end {shlex.quote(report['id'])}`"
-        yield Obstacle(blocks_all and all(covered), f"the charter {report['id']} {why}", advice, "brake")
+        advice = f"Start it afresh with `wake charter put --replace`, or end it: `wake charter end {shlex.quote(report['id'])}`"
+        yield Obstacle(blocks_all and all(covered), f"Charter {report['id']} {why}", advice, "brake")
 
 
 def from_limit(refusal: Refusal, is_last_call: bool, policies: Listing) -> Iterator[Obstacle]:
@@ -100,12 +100,12 @@ def from_limit(refusal: Refusal, is_last_call: bool, policies: Listing) -> Itera
     if limit is None or (refusal.message and f" {limit['allows']}:" not in refusal.message):
         return
     if is_last_call if refusal.room_at is None else refusal.room_at > time.time():
-        advice = "Raise it in wake.toml, and run `wake reload`"
+        advice = "To raise it, edit wake.toml and run `wake reload`."
         if refusal.room_at is not None:
             advice = (
                 f"There is room at {time.strftime('%Y-%m-%d %H:%M', time.gmtime(refusal.room_at + 59))} UTC. {advice}"
             )
-        yield Obstacle(is_last_call, f"the limit {limit['id']}, of {limit['allows']}", advice, "usage")
+        yield Obstacle(is_last_call, f"Limit {limit['id']} allows {limit['allows']}", advice, "usage")
 
 
 def _covers(terms: Mapping[str, Any], name: str, caller: Mapping[str, Any]) -> bool:

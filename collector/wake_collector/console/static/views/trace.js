@@ -86,7 +86,11 @@ function directions(question, event, chosen = event) {
     isCurrent || chosen.index === event.index
       ? h("a", { href: link(view, { id: event.ref }), "aria-current": isCurrent && "page" }, label)
       : h("a.clip", { href: link(view, { id: chosen.ref }), title: plainDeed(chosen) }, about, plainDeed(chosen));
-  return [tab("event", "Why", "Why ", question === "why"), tab("blast", "Downstream", "Downstream of ", question !== "why")];
+  return [
+    chosen.kind === "model_call" && h("a", { href: link("conversation", { id: chosen.ref }) }, "Conversation"),
+    tab("event", "Why", "Why ", question === "why"),
+    tab("blast", "Downstream", "Downstream of ", question !== "why"),
+  ];
 }
 
 function header(event, subject, tabs) {
