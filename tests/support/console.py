@@ -14,6 +14,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.ports import PATIENCE, free_port, wait_for
 
+WIDTHS = (1280, 390)
+# A label that spills out of its button takes the clicks that are meant for the next one.
+FITS = "[...document.querySelectorAll('html, main, .button')].every((each) => each.scrollWidth <= each.clientWidth)"
 QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -112,6 +115,34 @@ def press(within, name):
 def poll(page):
     """Has the page ask again now, as it does when its tab comes back, and not after its pause."""
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def shows(page, locator, text):
+    """Waits for it, without waiting out the page's pauses."""
+
+    def is_shown():
+        if text in "".join(locator.all_inner_texts()):
+            return True
+        poll(page)
+        return page.wait_for_timeout(150)
+
+    wait_for(is_shown, text)
+
+
+def fits(page):
+    return page.evaluate(FITS)
+
+
+def at_each_width(page):
+    """For looking at what is too costly to bring about twice."""
+    for width in WIDTHS:
+        page.set_viewport_size({"width": width, "height": 800})
+        yield width
+        assert fits(page), "something is too wide"
+
+
+def row_of(page, agent):
+    return page.locator(f'.agents tr[data-key="{agent}"]')
 
 
 def without_gateway(history):

@@ -95,16 +95,18 @@ class History(Script):
         publish_signer(self.home / "public", events.BY_PROXY, GATEWAY)
         self.gateway = self.new_gateway()
         self.collector = keys.collector_signer(self.home)
-        self.forged = set()
+        self.forged, self._noticed = set(), set()
         self.inline = True  # Set it to False for a file for each payload, as a collector writes a folder.
         self.index = Index(self.home, self.location)
 
     def new_gateway(self):
         return SvidSigner(authority.issue_svid(self.home, GATEWAY, 86400))
 
-    def forge(self, event):
-        """Has it logged with a signature that doesn't hold."""
+    def forge(self, event, *, noticed=False):
+        """Has it logged with a signature that doesn't hold and, if the collector `noticed`, marked as invalid."""
         self.forged.add(id(event))
+        if noticed:
+            self._noticed.add(id(event))
         return event
 
     def flush(self, only=None):
@@ -154,7 +156,7 @@ class History(Script):
             end_ns=event.end_ns,
             payload=event.payload,
             received_ns=time.time_ns(),
-            valid=True,
+            valid=id(event) not in self._noticed,
             **proof,
         )
 

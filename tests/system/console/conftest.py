@@ -1,8 +1,10 @@
 """One browser for this folder. A file defines `console`, and its tests share one tab on it through `page`."""
 
+import re
+
 import pytest
 
-from tests.support.console import chromium, visit
+from tests.support.console import WIDTHS, chromium, fits, visit
 
 
 @pytest.fixture(scope="package")
@@ -19,7 +21,7 @@ def tab(browser, console):
         yield tab
 
 
-@pytest.fixture(params=[1280, 390])
+@pytest.fixture(params=WIDTHS)
 def width(request):
     return request.param
 
@@ -31,5 +33,10 @@ def page(tab, console, width):
     tab.set_viewport_size({"width": width, "height": 800})
     yield tab
     tab.unroute_all(behavior="ignoreErrors")
-    overflow = "[...document.querySelectorAll('html, main')].some((each) => each.scrollWidth > each.clientWidth)"
-    assert not tab.evaluate(overflow), "the page scrolls sideways"
+    assert fits(tab), "something is too wide"
+
+
+@pytest.fixture
+def agent(request, width):
+    """A short name that no other test of a shared gateway uses."""
+    return f"{re.sub('[^a-z]', '', request.node.originalname[5:])[:14]}{width}"

@@ -8,7 +8,8 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.console import Console, go, poll, press
+from tests.support.console import FITS, WIDTHS, Console, go, poll, press, row_of, shows
+from tests.support.firefox import ENTER, firefox
 from tests.support.ports import PATIENCE, wait_for
 from tests.support.spending import CHAT, chunk, limit, reply, request
 from tests.support.stack import BIN, Stack, route
@@ -97,11 +98,6 @@ def nothing_left(stack):
         stack.control("lift", id=each["id"])
 
 
-@pytest.fixture
-def agent(request, width):
-    return f"{re.sub('[^a-z]', '', request.node.originalname[5:])[:14]}{width}"
-
-
 def post(stack, agent, body, path="/mcp/bank", **token):
     with stack.client(agent, **token) as client:
         return client.post(path, **{"content" if isinstance(body, str) else "json": body})
@@ -114,15 +110,6 @@ def ask(stack, agent, amount=900, **token):
 
 def states(stack):
     return {each["id"]: each["state"] for each in stack.control("requests")}
-
-
-def shows(page, locator, text):
-    """Waits for it, without waiting out the page's pauses."""
-    wait_for(lambda: poll(page) or page.wait_for_timeout(60) or text in "".join(locator.all_inner_texts()), text)
-
-
-def row_of(page, agent):
-    return page.locator(f'.agents tr[data-key="{agent}"]')
 
 
 # First, while it is true.
@@ -139,7 +126,9 @@ def test_an_empty_fleet_offers_a_command_that_works(page, stack, width):
 def test_a_request_is_counted_everywhere_shown_exactly_and_approved_by_keyboard(page, stack, agent):
     memo = "rent\u202e\ufe01\u3164<b id=planted>"
     arguments = f'{{"amount": 1234567.123456789012345678, "memo": "{memo}"}}'
-    body = f'{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {{"name": "pay", "arguments": {arguments}}}}}'
+    body = (
+        f'{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {{"name": "pay", "arguments": {arguments}}}}}'
+    )
     go(page, "usage")
     post(stack, agent, body, subject="alice")
     shows(page, page.locator("#side a", has_text="Approvals"), "1")
@@ -198,9 +187,10 @@ def test_a_changing_list_and_another_operator_never_redirect_an_answer(page, sta
 def test_streaming_is_active_however_long_ago_it_began(page, stack, servers, agent):
     servers.release.clear()
     with stack.client(agent) as client, client.stream("POST", CHAT, json=request(stream=True)) as streaming:
-        page.add_init_script("if (location.hash.includes('later')) Date.now = ((now) => () => now() + 70e3)(Date.now)")
-        go(page, f"fleet?search={agent}&later")
-        expect(row_of(page, agent)).to_contain_text(re.compile(r"Activegpt-4o, for \d\d s"))
+        go(page, f"fleet?search={agent}")
+        page.evaluate("void (Date.now = ((now) => () => now() + 70e3)(Date.now))")
+        shows(page, row_of(page, agent), "gpt-4o, for 1 min")
+        expect(row_of(page, agent).locator(".pill")).to_have_text("Active")
         expect(page.locator('[data-key="Open calls"] tbody tr')).to_contain_text("gpt-4oon llmStreaming")
         servers.release.set()
         streaming.read()
@@ -322,11 +312,48 @@ def test_a_changed_tool_is_approved_in_the_version_shown(page, stack, servers, a
     expect(page.get_by_role("dialog")).to_contain_text("have changed since that review")
     page.keyboard.press("Escape")
     shows(page, change, "Changed again")
-    expect(change).not_to_contain_text("sends it on")
+    expect(change.locator(".line.good")).not_to_contain_text("sends it on")
     press(change, "Show the new version")
-    expect(change.locator(".good mark")).to_contain_text(agent[-3:])
+    expect(change.locator(".good mark")).to_contain_text(agent)
     press(change, "Approve")
     page.keyboard.press("Enter")
     expect(page.get_by_role("dialog")).to_contain_text("Confirmed.")
     press(page, "Done")
     assert listed(last)["tools"][0]["description"] == last
+
+
+def test_firefox_shows_each_view_approves_and_halts(stack, console, tmp_path):
+    post(stack, "fox", tool_call("fetch_page"))
+    post(stack, "fox", request(), CHAT)
+    fetched, asked = (stack.events(kind, agent="fox")[0].id for kind in ("tool_call", "model_call"))
+    waiting = ask(stack, "fox")
+    views = {
+        "events": (".row", "fox called fetch_page"),
+        f"event?id={fetched}&mark={ACCOUNT}": ("mark.current", "GB33 BUKB"),
+        f"conversation?id={asked}": (".turn", "New in this turn"),
+        "brake": (".empty", "Nothing is halted"),
+        "findings": ("h1", "Findings"),
+        "log": (".copyable", "wake log verify"),
+        "rules": (".policy", "big-payments"),
+        "usage": (".totals", "fox"),
+        f"approvals?id={waiting}": (".arguments", "900"),
+    }
+    with firefox(tmp_path) as tab:
+        tab.goto(console.link)
+        for width in WIDTHS:
+            tab.resize(width)
+            for view, wanted in views.items():
+                tab.goto(f"{console.url}/#/{view}")
+                tab.shows(*wanted)
+                assert tab.evaluate(FITS), view
+        tab.type(f"a{ENTER}")
+        tab.shows("dialog h2", "Approved")
+        assert states(stack)[waiting] == "approved"
+        tab.click("dialog footer button")
+        wait_for(lambda: tab.evaluate("!document.querySelector('dialog')"), "the dialog to close")
+        tab.type("1")
+        tab.shows(".agents", "fox")
+        tab.click('[data-key="fox halt"]')
+        tab.type(ENTER)
+        tab.shows("dialog", "Confirmed.")
+        assert post(stack, "fox", tool_call()).headers["wake-halt"].startswith("halt-")

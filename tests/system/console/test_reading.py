@@ -58,7 +58,9 @@ def converse(history, api):
 def history(tmp_path_factory):
     history = without_gateway(SplitHistory(tmp_path_factory.mktemp("log"), time.time_ns() - 23 * 3600 * SECOND))
     prices = "[prices.large]\ninput = 10\noutput = 50\n[prices.small]\ninput = 1\noutput = 5\n"
-    limits = limit("usd = 20", 'callers = ["support"]', id="daily") + limit("tokens = 200000", 'callers = ["billing"]', "3h")
+    limits = limit("usd = 20", 'callers = ["support"]', id="daily") + limit(
+        "tokens = 200000", 'callers = ["billing"]', "3h"
+    )
     history.config.write_text(history.config.read_text() + route("llm", "model", "http://a.test") + prices + limits)
     for number in range(230):
         history.tool(f"worker-{number:03}", "lookup")
@@ -71,7 +73,13 @@ def history(tmp_path_factory):
     history.last = {api: converse(history, api) for api in (*APIS, *OTHER_APIS)}
     remote = {"type": "image", "source": {"type": "url", "url": "http://a.test/pixel.png"}}
     drawing = image(b'<svg xmlns="http://www.w3.org/2000/svg" onload="alert(1)"/>', "image/svg+xml")
-    shown = [{"type": "text", "text": "What is this?"}, image(png(320, 120)), remote, drawing, image(png(9000, 9000, 1))]
+    shown = [
+        {"type": "text", "text": "What is this?"},
+        image(png(320, 120)),
+        remote,
+        drawing,
+        image(png(9000, 9000, 1)),
+    ]
     history.last["images"] = id_of(history.model("viewer", *Conversation(APIS[2]).user(shown).turn("A gradient.")))
     talk = Conversation(APIS[0])
     turns = [talk.user(f"Question {number}").turn(f"Answer {number}") for number in range(1, 2001)]

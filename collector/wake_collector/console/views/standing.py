@@ -90,7 +90,8 @@ def from_charters(name: str, callers: Listing, charters: Listing, last: Refusal 
             blocks_all, why = is_general or is_refused, "has spent a budget"
         else:
             continue
-        advice = f"Start it afresh with `wake charter put --replace`, or end it: `wake charter end {shlex.quote(report['id'])}`"
+        end = shlex.join(["wake", "charter", "end", report["id"]])
+        advice = f"Start it afresh with `wake charter put --replace`, or end it: `{end}`"
         yield Obstacle(blocks_all and all(covered), f"Charter {report['id']} {why}", advice, "brake")
 
 

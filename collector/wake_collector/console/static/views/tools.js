@@ -65,11 +65,14 @@ function diff(lines) {
   });
 }
 
-/** The part of `text` between what it starts and ends with in common with `other`. */
+/** The words of `text` between what it starts and ends with in common with `other`. */
 function difference(text, other) {
   let [start, end] = [0, 0];
   while (start < text.length && text[start] === other[start]) start++;
   while (end < Math.min(text.length, other.length) - start && text.at(-1 - end) === other.at(-1 - end)) end++;
+  const isInWord = (at) => /^[\w\ud800-\udfff]{2}$/.test(text.slice(at - 1, at + 1));
+  while (isInWord(start)) start--;
+  while (isInWord(text.length - end)) end--;
   return start < text.length - end ? [[start, text.length - end]] : [];
 }
 

@@ -44,7 +44,7 @@ export const traceView = (question) => async (root, query, signal) => {
 
   function onSelect(node, click) {
     if (click || !node) setQuery({ ...query, box: node?.id ?? "none" });
-    if (event) put(tabs, directions(question, event, node?.row));
+    if (event) put(tabs, directions(question, event, node?.row ?? event));
     side.show(node, Boolean(click));
     if (click && !side.element.hidden) side.element.focus({ preventScroll: true });
   }
@@ -70,7 +70,7 @@ export const traceView = (question) => async (root, query, signal) => {
   // What lies downstream is wide, and gets the whole window until an event is chosen.
   const box = query.box ?? (question === "why" ? picture.root : null);
   if (picture.nodes.some((node) => node.id === box)) select(box);
-  else if (event) put(tabs, directions(question, event));
+  else if (event) put(tabs, directions(question, event, event));
   drawn.fit();
 };
 
@@ -81,7 +81,7 @@ function asOf(asked, size) {
 }
 
 /** The other direction starts from the box that is chosen, and names it if that isn't the graph's own event. */
-function directions(question, event, chosen = event) {
+function directions(question, event, chosen) {
   const tab = (view, label, about, isCurrent) =>
     isCurrent || chosen.index === event.index
       ? h("a", { href: link(view, { id: event.ref }), "aria-current": isCurrent && "page" }, label)
