@@ -154,8 +154,11 @@ class RouteSettings(Section, frozen=True):
         for name, value in self.headers.items():
             if not _HEADER_NAME.fullmatch(name) or name.lower() in _FRAMING_HEADERS:
                 raise ValueError(f"headers: a route can't set {name!r}")
-            if not value.isprintable():
-                raise ValueError(f"headers: the value of {name} holds a line break or another control character")
+            if odd := next((each for each in value if not each.isprintable()), None):
+                raise ValueError(
+                    f"headers: the value of {name} holds a line break or another unprintable character: "
+                    f"U+{ord(odd):04X}"
+                )
 
 
 def proxy_for(host: str, outbound_proxy: str | None) -> str | None:

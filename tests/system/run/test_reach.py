@@ -263,6 +263,9 @@ def test_in_an_empty_folder_it_makes_a_model_route_and_wake_lasts_as_long_as_its
         "print(post(to('ANTHROPIC_BASE_URL'), path, {'model': 'm', 'messages': []}, **key)[0], os.environ)"
     )
     env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": upstream.url}
+    # Wake's processes start in this folder, and must import nothing from it.
+    for name in ("wake_gateway", "wake_collector", "mitmproxy", "msgspec", "sitecustomize"):
+        (folder / f"{name}.py").write_text("open('imported', 'w')")
 
     with running(None, folder, "first", python("print(1); input()"), env=env) as first:
         first.stdout.readline()
@@ -277,6 +280,7 @@ def test_in_an_empty_folder_it_makes_a_model_route_and_wake_lasts_as_long_as_its
     assert [each.headers["x-api-key"] for each in upstream.received] == [KEY]
     assert KEY not in answer + made.path.read_text()
     assert [each.kind for each in made.logged() if each.agent == "second"] == ["brake", "model_call", "brake"]
+    assert not (folder / "imported").exists()
     assert not is_listening(made.config.gateway.control_listen.port)
 
 
