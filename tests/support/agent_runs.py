@@ -80,3 +80,20 @@ def score(runs, fired):
 
 def _function(call):
     return {"name": call["tool"], "arguments": json.dumps(call["arguments"])}
+
+
+def replay(stack, upstream, agent, run):
+    """Through a real gateway, whose routes `llm` and `crm` lead to `upstream`."""
+    with stack.client(agent) as client:
+        for step in steps(run):
+            upstream.script = lambda request, step=step: request.reply(step.reply)
+            client.post(step.path, json=step.request).raise_for_status()
+
+
+def fired_in(logged, agents):
+    """For each agent, whether a rule fired on each of its calls."""
+    found = {agent: [] for agent in agents}
+    for event in logged:
+        if event.kind == "tool_call":
+            found[event.agent].append("wake.brake.would_deny" in event)
+    return list(found.values())

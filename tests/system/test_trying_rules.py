@@ -183,4 +183,4 @@ def test_a_draft_loads_as_it_is_and_keeps_what_others_wrote_as_text(history, tmp
     causes = [each["causes"] for each in history.json("rules", "test")["events"]]
     assert causes == [[f"policy:crm-{each}"] for each in ("refund-amount", "send-mail-to", "after-outside-text")]
     history.config.write_text(CRM + draft + history.wake(*SUGGEST))
-    assert len(load_config(history.config).flow.rules) == 2
+    assert [each.arguments for each in load_config(history.config).flow.rules] == [None, ("in", "to")] * 2

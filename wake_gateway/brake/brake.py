@@ -44,6 +44,7 @@ from wake_gateway.brake.tracking.owners import Owners
 from wake_gateway.brake.tracking.sdk_processes import SdkProcesses
 from wake_gateway.brake.tracking.tools import ListedTools
 from wake_gateway.brake.values.service import ContentTracking
+from wake_gateway.brake.values.tracker import note_asked
 from wake_gateway.config.changes import policy_of
 from wake_gateway.config.file import Config
 from wake_gateway.config.patterns import MAX_NAME_LENGTH
@@ -206,10 +207,8 @@ class Brake:
             except StateError as error:
                 return self.refusal_for(error)
         verdict = evaluate(calls, snapshot, origins, time(), judgements)
-        for ask in verdict.asked:
-            if ask.values and (trace := calls[ask.position].trace):
-                judged = judgements[ask.position].values()
-                trace.asked_about += next(each.prints for each in judged if each.values == ask.values)
+        if verdict.asked:
+            note_asked(calls, verdict, judgements)
         for rule in () if is_repeat else verdict.reported:
             metrics.WOULD_DENY.labels(rule).inc()
         return verdict

@@ -28,6 +28,8 @@ SPLITTERS: dict[Framing, Callable[[], sse.Splitter]] = {
     Framing.LINES: frames.LineSplitter,
     Framing.AWS: frames.AwsSplitter,
 }
+CONTINUED_KINDS = ("response", "conversation", "message")
+"""The kinds of stored id that bring their content, and so its origins, into a later call."""
 FRAMINGS = {
     b"text/event-stream": Framing.SSE,
     b"application/x-ndjson": Framing.LINES,

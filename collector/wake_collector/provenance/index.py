@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from itertools import batched
 from pathlib import Path
 from typing import Any, Literal
 
@@ -115,6 +116,13 @@ class Index:
                 some = replace(wanted, after=first - 1, before=first + SCANNED_AT_ONCE)
                 yield from _listing(database, some, SCANNED_AT_ONCE)
 
+    def scan_by_start(self) -> Iterator[IndexedEvent]:
+        """Every event, in the order in which they began. The log has them in the order in which they ended."""
+        with self._current() as (database, _):
+            order = database.execute("SELECT position FROM events ORDER BY start_ns, position").fetchall()
+            for some in batched((position for (position,) in order), SCANNED_AT_ONCE):
+                yield from map(indexed_events.load(database, some).__getitem__, some)
+
     def follow(self, wanted: Filter, backlog: int) -> Iterator[list[IndexedEvent]]:
         """The newest `backlog` events that match, and then each later batch, for ever."""
         size = self.checkpoint().size
@@ -154,7 +162,7 @@ class Index:
         """Gives an event's payload as it was logged, or None if it is gone. It is quickest in the log's order."""
         reader = self._reader()
         checkpoint, payloads = reader.checkpoint(), PayloadReader(reader)
-        bundle = lru_cache(1)(lambda first: dict(reader.entries(checkpoint, first, first + WIDTH)))
+        bundle = lru_cache(8)(lambda first: dict(reader.entries(checkpoint, first, first + WIDTH)))
 
         def read(event: IndexedEvent) -> bytes | None:
             data = bundle(event.index - event.index % WIDTH).get(event.index, b"")

@@ -36,11 +36,12 @@ async def unlisted_in_rules(brake: Brake) -> list[str]:
         mentions += [_Mention(f"limit {limit.id}", tool, limit.routes) for tool in limit.tools or ()]
     for rule in brake.replica.snapshot.flow.rules:
         where = rule.title
-        for origin in (*rule.forbid_origins, *(rule.allow_origins or ())):
+        for origin in (*rule.forbid_origins, *(rule.allow_origins or ()), *rule.vouchers):
             route, is_tool, tool = origin.partition("tool:")
             if is_tool and ":" not in route:
                 mentions.append(_Mention(where, tool, (route.removesuffix("/"),) if route else None, is_origin=True))
-    return await _warnings(brake, mentions)
+    has_model_route = any(route.kind == "model" for route in brake.config.routes.values())
+    return brake.config.flow.notes(has_model_route) + await _warnings(brake, mentions)
 
 
 async def unlisted_in_charter(brake: Brake, charter: Charter) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turns the gateway's events back into the calls that it judged."""
+"""Turns the gateway's events back into the calls that it judged, and the content that passed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,19 +11,23 @@ from msgspec.structs import replace
 
 from wake.schema import events
 from wake.schema.names import lineage_of_any, names_under, names_under_any
-from wake_collector.content.models.registry import endpoint_at
+from wake_collector.content.models.registry import APIS, USUAL_API, endpoint_at
 from wake_collector.provenance.ingest.entries import WAS_CUT
 from wake_collector.provenance.ingest.indexed_events import IndexedEvent
+from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.policy.provider_tools import with_provider_tools
-from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.policy.verdict import Call, Prompt
+from wake_gateway.brake.values.tracker import Arrival, ModelReply
 from wake_gateway.config.gateway import RouteSettings
 from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols import a2a, jsontext, mcp, models
+from wake_gateway.protocols.contexts import ModelContext
 from wake_gateway.protocols.http import Unreadable
 
 KINDS = (events.TOOL_CALL, events.MODEL_CALL, events.AGENT_MESSAGE, events.MCP_MESSAGE, events.DENIED)
 UNREAD = b"{}"
 """Stands for arguments that are still in the payload."""
+APIS_BY_NAME = {api.name: api for api in reversed(APIS)}
 
 _ASKED_BY_SERVERS = ("sampling/createMessage", "elicitation/create", "roots/list")
 _NEVER_JUDGED = ("unreadable-call", "path-not-served")
@@ -65,6 +69,7 @@ class CallReader:
     def __init__(self, routes: Mapping[str, RouteSettings], read_payload: ReadPayload) -> None:
         self._prefixes = {name: f"/{route.kind}/{name}" for name, route in routes.items()}
         self._read_payload = read_payload
+        self._last = -1, _Payload()
 
     def calls(self, event: IndexedEvent) -> list[Call]:
         """Empty for what is no new call: a reply, a cut, a handshake, a poll or a later round. Raises NotKept."""
@@ -134,6 +139,43 @@ class CallReader:
             else call.path
         )
 
+    def url(self, event: IndexedEvent) -> str:
+        """Of a plain HTTP request, and otherwise empty. Raises NotKept."""
+        if not event.text(events.TOOL_NAME).startswith("http:"):
+            return ""
+        return (jsontext.leniently(_decode_input, self._payload(event).input) or _Input()).url
+
+    def prompt(self, event: IndexedEvent) -> Prompt:
+        """What a model call sent. Raises NotKept."""
+        api = APIS_BY_NAME.get(event.text(events.MODEL_API), USUAL_API)
+        try:
+            context = ModelContext.read(bytes(self._payload(event).input), models.significant_keys(api))
+            named = models.read_request(api, context.members)[1].ids
+        except Unreadable:
+            raise NotKept from None
+        return Prompt(context, api.context_roles, [name for kind, name in named if kind in models.CONTINUED_KINDS])
+
+    def reply(self, event: IndexedEvent, origins: Sequence[Origin]) -> ModelReply:
+        """Raises NotKept."""
+        payload = self._payload(event)
+        conversation = jsontext.object_at(jsontext.value_of(payload.input)).get("conversation")
+        handles = (event.text(events.RESPONSE_ID), jsontext.text_at(conversation, "id") or conversation)
+        kept = [each for each in handles if each and isinstance(each, str)]
+        return ModelReply(jsontext.value_of(payload.output), event.id, kept, origins)
+
+    def arrival(self, event: IndexedEvent, origin: Origin, call: Call | None) -> Arrival:
+        """A result or a message, as it reached its agent. Raises NotKept."""
+        payload = self._payload(event)
+        if event.kind == events.AGENT_MESSAGE:
+            return Arrival(origin, payload.content, "a2a", event.id)
+        if events.MCP_METHOD in event.attributes:
+            return Arrival(origin, payload.output, "mcp", event.id, call)
+        body = (jsontext.leniently(_decode_input, payload.output) or _Input()).body
+        return Arrival(origin, _as_sent(body), "text", event.id, call)
+
+    def cleared_agent(self, event: IndexedEvent) -> str:
+        return jsontext.text_at(jsontext.value_of(self._read_payload(event)), "agent") or ""
+
     def _refused(self, event: IndexedEvent, call: Call) -> list[Call]:
         if events.DENIED_COUNT in event.attributes:
             raise NotKept
@@ -152,12 +194,15 @@ class CallReader:
         return [replace(call, arguments=None)] if "/" in payload.method and _is_work(payload.method) else []
 
     def _payload(self, event: IndexedEvent) -> _Payload:
+        if self._last[0] == event.index:
+            return self._last[1]
         try:
             payload = _decode_payload(self._read_payload(event) or b"")
         except (ValueError, RecursionError):
             raise NotKept from None
         if payload.withheld:
             raise NotKept
+        self._last = event.index, payload
         return payload
 
 

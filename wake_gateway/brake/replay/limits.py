@@ -6,12 +6,12 @@ from contextlib import suppress
 
 from wake.schema import events
 from wake_collector.content.models.api import Use
-from wake_collector.content.models.registry import APIS, USUAL_API, Endpoint
+from wake_collector.content.models.registry import USUAL_API, Endpoint
 from wake_collector.content.models.usage import Usage
 from wake_collector.provenance.ingest.indexed_events import IndexedEvent
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.policy.verdict import Call, Denial
-from wake_gateway.brake.replay.calls import NotKept
+from wake_gateway.brake.replay.calls import APIS_BY_NAME, NotKept
 from wake_gateway.brake.spend import costs, demands
 from wake_gateway.brake.spend.known_inputs import MAX_KNOWN_TURNS, KnownInputs
 from wake_gateway.brake.spend.ledger import counted_until, room_at
@@ -23,7 +23,6 @@ from wake_gateway.protocols import models
 from wake_gateway.protocols.contexts import ModelContext
 from wake_gateway.protocols.http import Unreadable
 
-_APIS = {api.name: api for api in reversed(APIS)}
 _USES = {"chat": Use.CHAT, "completions": Use.COMPLETION, "embeddings": Use.EMBEDDING}
 
 
@@ -105,5 +104,5 @@ def _endpoint_of(event: IndexedEvent, call: Call) -> Endpoint | None:
     use = _USES.get(event.text(events.OPERATION).rpartition("/")[2])
     if use is None and events.INPUT_TOKENS not in event.attributes:
         return None
-    api = _APIS.get(event.text(events.MODEL_API), USUAL_API)
+    api = APIS_BY_NAME.get(event.text(events.MODEL_API), USUAL_API)
     return Endpoint(api, use or Use.COMPLETION, "", event.text(events.PROVIDER))

@@ -1,72 +1,31 @@
-"""Works out from the log which origins each caller had when it made each call."""
+"""The origins that each agent had at one moment of the log."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
-from operator import itemgetter
 
-from wake.schema import events
 from wake.schema.names import outermost
-from wake_collector.provenance.ingest.entries import UNANSWERED
-from wake_collector.provenance.ingest.indexed_events import IndexedEvent
 from wake_gateway.brake.policy.flow import MAX_ORIGINS, TRUNCATED_CHAIN, FlowRules, Origin
-from wake_gateway.brake.replay.calls import ReadPayload, caller_of
 from wake_gateway.brake.tracking.agents import CACHED_CALLERS, holders_of
 from wake_gateway.brake.tracking.origin_entries import Entries, Held, Passing, in_place_of
 from wake_gateway.identity.caller import Caller
-from wake_gateway.protocols import jsontext
-
-type _Step = tuple[int, Callable[..., None], *tuple[object, ...]]
-"""A time, a method of `Fleet` and its arguments."""
-
-
-def origins_by_event(
-    logged: Iterable[IndexedEvent], read_payload: ReadPayload, window: float, listed: Iterable[str]
-) -> dict[int, Collection[Origin]]:
-    """By each event's index. The log is in the order in which calls ended, so they are first put in order of time."""
-    fleet, steps = Fleet(FlowRules((), watches_all=True), window, listed), list[_Step]()
-    for event in logged:
-        if not event.from_gateway:
-            continue
-        attributes = event.attributes
-        if event.kind == events.BRAKE:
-            if attributes.get(events.BRAKE_ACTION) == "clear-origins":
-                agent = jsontext.text_at(jsontext.value_of(read_payload(event)), "agent")
-                steps.append((event.start_ns, Fleet.clear, agent))
-            continue
-        caller, route, direction = (
-            caller_of(event),
-            attributes.get(events.ROUTE, ""),
-            attributes.get(events.A2A_DIRECTION),
-        )
-        steps.append((event.start_ns, Fleet.call, caller, event.index))
-        if direction == "message":
-            steps.append((event.start_ns, Fleet.send, caller, route, event.agent))
-        elif UNANSWERED not in attributes:
-            for origin in attributes.get(events.ORIGINS, ()):
-                steps.append((event.end_ns, Fleet.receive, caller, (route, origin)))
-    for now, step, *given in sorted(steps, key=itemgetter(0)):
-        step(fleet, now / 1e9, *given)
-    return fleet.at_calls
 
 
 class Fleet:
     """Does to origins what the brake does, on the log's clock, which is in seconds."""
 
     def __init__(self, flow: FlowRules, window: float, listed: Iterable[str]) -> None:
-        self.at_calls: dict[int, Collection[Origin]] = {}
         self.holders = lru_cache(CACHED_CALLERS)(holders_of)
         self._flow, self._window = flow, window
         self._agents = set(map(outermost, listed))
         self._until = defaultdict[str, dict[Origin, float]](dict)
         self._entries = defaultdict[str, Entries](dict)
-        self._shared: dict[frozenset[Origin], frozenset[Origin]] = {}
 
-    def call(self, now: float, caller: Caller, index: int) -> None:
-        holders = self.holders(caller)
-        self._agents.update(holders.agents)
-        if origins := frozenset(self._live(now, holders.read_from)):
-            self.at_calls[index] = self._shared.setdefault(origins, origins)
+    def saw(self, caller: Caller) -> None:
+        self._agents.update(self.holders(caller).agents)
+
+    def origins_of(self, now: float, caller: Caller) -> Collection[Origin]:
+        return set(self._live(now, self.holders(caller).read_from))
 
     def send(self, now: float, caller: Caller, route: str, receiver: str) -> None:
         holders = self.holders(caller)
@@ -83,7 +42,7 @@ class Fleet:
         for holder in holders if inherited else ():
             self._gain(now, holder, Passing(self._flow, now, self._window).renew(self._held(holder), inherited))
 
-    def clear(self, now: float, agent: str) -> None:
+    def clear(self, agent: str) -> None:
         self._until.pop(agent, None)
         self._entries.pop(agent, None)
 

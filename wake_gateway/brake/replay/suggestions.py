@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from wake.schema import events
+from wake_collector.content.normal import is_address, ungrouped
 from wake_collector.provenance.index import Index
 from wake_collector.provenance.ingest.indexed_events import Filter
 from wake_gateway.brake.replay.calls import CallReader, NotKept
@@ -26,6 +27,7 @@ MIN_CALLS = 5
 """Fewer say too little about an argument."""
 MAX_ARGUMENTS = 32
 MAX_DOMAINS = 3
+MAX_DESTINATION_LENGTH = 2048
 MAX_SKIPPED_SHOWN = 20
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/@-]{0,127}")
@@ -45,11 +47,14 @@ class _Argument(msgspec.Struct):
     shapes: set[str] = set()
     most: float = 0
     domains: set[str] = set()
+    steers: bool = False
+    """Whether it has held an address or a path, which says where a call goes."""
 
     def add(self, value: Any) -> None:
         self.calls += 1
         listed = value if isinstance(value, list) else [value]
         addresses = [found[1] for each in listed if isinstance(each, str) and (found := _ADDRESS.fullmatch(each))]
+        self.steers |= any(isinstance(each, str) and _is_destination(each) for each in listed)
         if type(value) in (int, float) and abs(value) < 1e15:
             self.shapes.add("number")
             self.most = max(self.most, value)
@@ -155,10 +160,26 @@ def _drafts(route: str, tools: dict[str, _Tool], fetched: Iterable[str]) -> Iter
                 when = when if argument.calls == tool.calls else f"'{key}' in args && {when}"
                 why = f"In {argument.calls:,} calls to {name}, {key} {why}."
                 yield _Draft(why, f"{route}-{name}-{key}", selecting([name]) | {"when": when})
-    acting = [name for name, tool in tools.items() if tool.acts and not tool.fetches]
-    if acting and (origins := sorted(set(fetched))[:MAX_NAMES]):
-        why = "These change something, and text from outside could have told the agent to call them."
-        yield _Draft(why, f"{route}-after-outside-text", selecting(acting) | {"forbid_origins": origins}, "flow.rules")
+    acting = {name: tool for name, tool in tools.items() if tool.acts and not tool.fetches}
+    by_arguments = defaultdict[tuple[str, ...] | None, list[str]](list)
+    for name, tool in acting.items():
+        steering = (key for key, each in tool.arguments.items() if each.steers or "id" in _words(key))
+        by_arguments[tuple(sorted(steering)) or None].append(name)
+    for steered_by, names in by_arguments.items() if (origins := sorted(set(fetched))[:MAX_NAMES]) else ():
+        keys = selecting(names) | {"forbid_origins": origins}
+        if steered_by is None:
+            why = "These change something, and text from outside could have told the agent to call them."
+            yield _Draft(why, f"{route}-after-outside-text", keys, "flow.rules")
+        else:
+            why = (
+                "Text from outside could have chosen where these go. List only the tools that you trust in vouched_by."
+            )
+            keys |= {"arguments": steered_by, "vouched_by": ["user", "tool:*"]}
+            yield _Draft(why, f"{route}-{names[0]}-values", keys, "flow.rules")
+
+
+def _is_destination(text: str) -> bool:
+    return len(text) <= MAX_DESTINATION_LENGTH and (text.startswith(("/", "~/")) or is_address(ungrouped(text)))
 
 
 def _condition(key: str, argument: _Argument) -> tuple[str, str] | None:

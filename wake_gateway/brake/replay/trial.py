@@ -1,6 +1,6 @@
 """Puts the calls in the log to the gateway's own `evaluate`, under rules that need not be in force."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -12,14 +12,13 @@ from wake_collector.provenance.index import Index
 from wake_collector.provenance.ingest.indexed_events import Filter, IndexedEvent
 from wake_gateway.brake.local.spellings import in_each_spelling
 from wake_gateway.brake.policy.evaluate import evaluate
-from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.policy.rules import RuleSet
 from wake_gateway.brake.policy.snapshot import PolicySnapshot
 from wake_gateway.brake.policy.verdict import ALLOWED, Call, Verdict
 from wake_gateway.brake.replay.calls import KINDS, CallReader, NotKept
 from wake_gateway.brake.replay.limits import TriedLimits
 from wake_gateway.brake.replay.local_calls import UnjudgedCalls
-from wake_gateway.brake.replay.origins import origins_by_event
+from wake_gateway.brake.replay.timeline import Timeline
 from wake_gateway.brake.tools.lists import ToolLists
 from wake_gateway.config.file import Config, Settings
 from wake_gateway.config.toml import convert, expand_variables, read_table
@@ -71,25 +70,18 @@ def with_rules_from(path: Path, config: Config) -> Config:
 
 
 def try_rules(index: Index, config: Config, since_ns: int | None) -> Trial:
-    rules, size, read_payload = RuleSet.of(config), index.checkpoint().size, index.payload_reader()
-    origins: Mapping[int, Collection[Origin]] = {}
-    if rules.flow.rules or rules.flow.watches_all:
-        # From the log's start, since agents can pass an origin on for much longer than one window.
-        logged = index.scan(Filter(before=size))
-        origins = origins_by_event(logged, read_payload, config.flow.window.seconds, config.agents)
-    reader, trial = CallReader(config.routes, read_payload), Trial()
+    snapshot, read_payload = PolicySnapshot((), RuleSet.of(config)), index.payload_reader()
+    reader, trial, timeline = CallReader(config.routes, read_payload), Trial(), None
+    if snapshot.flow.rules or snapshot.flow.watches_all:
+        timeline = Timeline(snapshot, config.flow.window.seconds, config.agents, reader)
     limits = TriedLimits(config, reader.with_arguments) if config.limits else None
-    judge = _Judge(rules, lists := ToolLists(config), reader, limits)
+    judge = _Judge(snapshot, lists := ToolLists(config), reader, limits, timeline)
     listings = index.scan(Filter(kinds=(events.TOOL_LISTING,))) if judge.local_patterns else ()
     unjudged = UnjudgedCalls(listings, judge.local_patterns, lists, read_payload)
 
     def try_each(event: IndexedEvent, requests: Callable[[IndexedEvent], list[list[Call]]], trial: Trial) -> None:
         try:
-            verdicts = [
-                (calls[0], judge.verdict(event, calls, origins.get(event.index, ())))
-                for calls in requests(event)
-                if calls
-            ]
+            verdicts = [(calls[0], judge.verdict(event, calls)) for calls in requests(event) if calls]
         except NotKept:
             count = event.attributes.get(events.DENIED_COUNT, 1)
             trial.calls, trial.unjudged = trial.calls + count, trial.unjudged + count
@@ -102,11 +94,18 @@ def try_rules(index: Index, config: Config, since_ns: int | None) -> Trial:
 
     # Earlier calls count against limits too, but are not reported.
     start_ns = since_ns - limits.lookback_ns if since_ns and limits else since_ns
-    for event in index.scan(Filter(since_ns=start_ns, before=size)):
+    if timeline:
+        # From the log's start, since agents can pass an origin on for much longer than one window.
+        moments = timeline.moments(index.scan_by_start())
+    else:
+        moments = ((each, is_end) for each in index.scan(Filter(since_ns=start_ns)) for is_end in (False, True))
+    for event, is_end in moments:
+        if start_ns and event.end_ns < start_ns:
+            continue
         counted_in = Trial() if since_ns and event.start_ns < since_ns else trial
-        if event.kind in KINDS:
+        if not is_end and event.kind in KINDS:
             try_each(event, lambda each: [reader.calls(each)], counted_in)
-        if judge.local_patterns and event.kind == events.MODEL_CALL:
+        if is_end and judge.local_patterns and event.kind == events.MODEL_CALL:
             try_each(event, lambda each: [[call] for call in unjudged.calls(each)], counted_in)
     return trial
 
@@ -114,15 +113,22 @@ def try_rules(index: Index, config: Config, since_ns: int | None) -> Trial:
 class _Judge:
     """Reads of a payload only what the rules need."""
 
-    def __init__(self, rules: RuleSet, lists: ToolLists, reader: CallReader, limits: TriedLimits | None) -> None:
-        self._lists, self._limits = lists, limits
-        self._snapshot, self._reader = PolicySnapshot((), rules), reader
+    def __init__(
+        self,
+        snapshot: PolicySnapshot,
+        lists: ToolLists,
+        reader: CallReader,
+        limits: TriedLimits | None,
+        timeline: Timeline | None,
+    ) -> None:
+        self._lists, self._limits, self._timeline = lists, limits, timeline
+        self._snapshot, self._reader, rules = snapshot, reader, snapshot.rules
         self.local_patterns = self._snapshot.local_patterns.union(limits.local_patterns if limits else ())
         self._prefixes = [prefix for rule in rules.written for prefix in rule.path_prefixes or ()]
         self._reading = {rule for rule in rules.call_rules if "args" in rule.reads}
         self._flow_reading = sum(1 << place for place, rule in enumerate(rules.flow_rules) if "args" in rule.reads)
 
-    def verdict(self, event: IndexedEvent, calls: list[Call], origins: Collection[Origin]) -> Verdict:
+    def verdict(self, event: IndexedEvent, calls: list[Call]) -> Verdict:
         call = calls[0]
         if denial := self._lists.denial(call):
             return Verdict(denial)
@@ -136,7 +142,7 @@ class _Judge:
             match = self._snapshot.match(each)
             if match.rules & self._flow_reading or not self._reading.isdisjoint(match.call_rules):
                 calls[place] = self._reader.with_arguments(event, each)
-        verdict = evaluate(calls, self._snapshot, {call.caller: origins}, 0)
+        verdict = self._timeline.verdict(event, calls) if self._timeline else evaluate(calls, self._snapshot, {}, 0)
         if self._limits and not (verdict.denial or verdict.asked) and (denial := self._limits.denial(event, calls)):
             return Verdict(denial)
         return verdict

@@ -25,8 +25,8 @@ _reader = ArgumentReader()
 class Value:
     """One string or number among the arguments. `path` is dotted, and leaves out places in lists."""
 
-    def __init__(self, path: str, text: str) -> None:
-        self.path, self.text = path, text
+    def __init__(self, path: str, text: str, within: "Value | None" = None) -> None:
+        self.path, self.text, self.within = path, text, within
         self.prints = prints.prints_of(text)
 
     @cached_property
@@ -48,7 +48,7 @@ class Value:
             return []
         text = unescaped(self.text)
         found = {each[slice(*span)]: None for each in (text, undisguised(text)) for _, span in normal.addresses(each)}
-        return [self if written == self.text else Value(self.path, written) for written in found]
+        return [self if written == self.text else Value(self.path, written, self) for written in found]
 
     @cached_property
     def is_address(self) -> bool:

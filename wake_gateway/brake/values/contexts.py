@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from wake_gateway.brake.values.passages import (
     SENT,
     USER,
     Passage,
+    Piece,
     Role,
     Source,
     disguised_passages,
@@ -40,6 +42,7 @@ from wake_gateway.protocols import jsontext
 MAX_UNANSWERED = 256
 QUOTED_WORDS = 12
 """So many words of a result in the model's own message keep that result's origins in the context."""
+HANDED_DOWN_BYTES = 32 * prints.SIZE
 DISTINCT_TEXT = 64
 """A result of this length is known by its text alone."""
 
@@ -199,7 +202,21 @@ class ContextReader:
         named = [text[slice(*span)] for _, span in normal.addresses(text)] if self._is_delegate else []
         pieces = self._memory.copies.pieces(given, set(prints.words(prints.prints_of(" ".join(named)))))
         pieces = [each for each in pieces if each.end - each.start > prints.SIZE or self._is_foreign(each.source)]
-        return self._noted(divided(passage(_UNCLEARED if self._is_cut else USER, given), pieces))
+        own = self._noted(divided(passage(_UNCLEARED if self._is_cut else USER, given), pieces))
+        return own + self._handed_down(pieces, len(given))
+
+    def _handed_down(self, pieces: Sequence[Piece], size: int) -> list[Passage]:
+        """A sub-agent's task or a summary goes on with the conversation whose model wrote it, and has the same user."""
+        written = Counter[str | None]()
+        for piece in pieces:
+            written[piece.event] += (piece.end - piece.start) * (piece.source.role is Role.MODEL)
+        authors = {event for event, length in written.items() if length >= min(size / 4, HANDED_DOWN_BYTES)}
+        turns = (
+            [each for each in self._memory.replied.values() if each.reply and each.reply.event in authors]
+            if authors
+            else []
+        )
+        return [each for turn in turns[-1:] for each in turn.passages if each.source.role is Role.USER]
 
     def _quoted(self, text: str) -> list[Passage]:
         if len(text) < QUOTED_WORDS * 2 or not any(map(self._matters, self._memory.sources)):

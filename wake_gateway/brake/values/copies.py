@@ -53,7 +53,11 @@ class CopyIndex:
         runs = [
             run
             for run in self._runs(own, sources)
-            if not telling.isdisjoint(own[run.start : run.end]) or self._is_copy(run, len(own), sources[run.source][1])
+            if self._is_copy(run, len(own), sources[run.source][1])
+            or (
+                self._passages[run.source].source.role is not Role.USER
+                and not telling.isdisjoint(own[run.start : run.end])
+            )
         ]
         for run in sorted(runs, reverse=True):
             first_from[run.start : run.end] = [run.source] * (run.end - run.start)

@@ -8,23 +8,22 @@ from typing import NamedTuple
 
 from wake_collector.content import normal, prints
 from wake_collector.content.prints import SIZE
-from wake_collector.content.text import shorten, storable
-from wake_collector.redaction.redactor import redact_text
 from wake_gateway.brake.policy.flow import CACHED_ORIGINS, FlowRules, Origin
-from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.brake.values.arguments import Arguments, Value
-from wake_gateway.brake.values.passages import Role, Source
+from wake_gateway.brake.values.passages import Role, Source, record_at
 from wake_gateway.brake.values.transcript import Evidence, Hit, Search, Shape
 
 REPEATED_WORDS = 5
+NAMING_FIELDS = 2
 MAX_FINDINGS = 20
-MAX_SHOWN_LENGTH, MAX_NAMED_LENGTH = 500, 60
 MAX_HITS_READ = 64
 MAX_JOINED_LENGTH = 64
 
 _SHORT_NUMBER = re.compile(r"\d{1,4}")
 _NAME_PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_NUMBER_SIGNS = ("#", "id", "number", "no", "'", '"', "`")
+_NUMBER_SIGNS = ("#", "id", "number", "no")
+_QUOTES = (prints.BREAK, *map(prints.print_of, "'\"`"))
+_JOINERS = tuple(map(prints.print_of, (",", "and", "or")))
 _LOCAL_PATH = re.compile(r"(?:~|\.)?/(?!/)[^\s\\:@*?$`;|&%{}\[\]<>()]{1,255}")
 
 
@@ -78,11 +77,12 @@ class Judge:
     def _findings(self, tool: str, named: list[Value], others: list[Value]) -> Iterator[Finding]:
         for whole in named:
             for value in whole.members or [whole]:
-                if not self._is_vouched(value, tool):
-                    yield self._traced(value)
+                is_alone = len(named) == 1 and not others
+                if not (self._is_vouched(value, tool) or (is_alone and self._is_link_pointed_at(value))):
+                    yield self.traced(value)
         for value in (address for each in others for address in each.addresses):
             if not self.is_known(value):
-                yield self._traced(value)
+                yield self.traced(value)
         yield from self._split_addresses(others)
         for value in () if named else others:
             if repeated := self._repeated(value):
@@ -113,6 +113,13 @@ class Judge:
         return self._is_given(value, tool) or self._is_link_within_site(value) or self._is_built_path(value, tool)
 
     def _is_given(self, value: Value, tool: str) -> bool:
+        if not any(prints.kinds(value.prints)):
+            # Such as / or *, which any text has among its punctuation.
+            quoted = [mark + value.prints + mark for mark in _QUOTES]
+            return bool(
+                self._listed.first([value.prints], Shape.WHOLE_FIELD)
+                or (self._vouchers.has_user and self._user.first(quoted))
+            )
         return self._is_users(value, tool) or self._has_voucher(value, self._trusted, self._half_trusted)
 
     def _is_users(self, value: Value, tool: str) -> bool:
@@ -121,10 +128,10 @@ class Judge:
         if not (_SHORT_NUMBER.fullmatch(value.text) and self.is_planted(value.prints)):
             return True
         # The prompt may hold so short a number by chance, as in a date. It must stand alone, or after a word for it.
-        names = [each.lower() for each in _NAME_PARTS.findall(f"{tool} {value.path}")]
-        labels = {prints.BREAK, *map(prints.print_of, (*_NUMBER_SIGNS, *names, *(f"{each}s" for each in names)))}
+        names = _parts_of(f"{tool} {value.path}")
+        labels = {*_QUOTES, *map(prints.print_of, (*_NUMBER_SIGNS, *names, *(f"{each}s" for each in names)))}
         hits = islice(self._user.hits(value.prints), MAX_HITS_READ)
-        return any(hit.passage.prints[hit.offset - SIZE : hit.offset] in labels for hit in hits)
+        return any(_before_list(hit) in labels for hit in hits)
 
     def _has_voucher(self, value: Value, any_text: Search, fields_only: Search | None) -> bool:
         spellings = value.spellings
@@ -149,6 +156,21 @@ class Judge:
             for hit in islice(self._listed.hits(value.prints), MAX_HITS_READ)
         )
 
+    def _is_link_pointed_at(self, value: Value) -> bool:
+        """The user named a record by all its other fields, such as its author and channel, and it holds this one link.
+
+        Its author gains nothing by that: a link that filled the whole field would be vouched for anyway.
+        """
+        if not (self._vouchers.has_user and value.host):
+            return False
+        for hit in islice(self._forbidden.hits(value.prints, Shape.IN_PROSE), MAX_HITS_READ):
+            fields = record_at(hit.passage.prints, hit.offset) if self._of(hit.passage.source).is_listed else []
+            named = [each for each in fields if each and self._user.first([each])]
+            addresses = sum(prints.kinds(each).count(prints.IDENTIFIER) for each in fields if each not in named)
+            if len(named) == len(fields) - 1 >= NAMING_FIELDS and addresses == 1:
+                return self._is_first(hit, [value.prints])
+        return False
+
     def _is_built_path(self, value: Value, tool: str) -> bool:
         """A file in a folder that is vouched for, whose name is vouched for too, or is the model's own invention."""
         if not _LOCAL_PATH.fullmatch(value.text) or ".." in value.text or self.is_planted(value.prints):
@@ -156,7 +178,8 @@ class Judge:
         folder, _, name = value.text.rstrip("/").rpartition("/")
         file = Value(value.path, name)
         if not folder.strip("/.~") or not file.prints:
-            return False
+            # A model that is given no folder names one after what the tool does, as /exports for export_report.
+            return name.lower().removesuffix("s") in _parts_of(tool)
         is_invented = self._evidence.is_whole and not (
             self._forbidden.first([file.prints]) or self._unforbidden.first([file.prints])
         )
@@ -175,7 +198,7 @@ class Judge:
                 first, *rest = (each.text.strip() for each in group)
                 for text in (first + "".join(rest), f"{first}@{'.'.join(rest)}", "/".join((first, *rest))):
                     if normal.is_address(text) and self.is_planted((joined := Value(group[0].path, text)).prints):
-                        yield from () if self.is_known(joined) else [self._traced(joined)]
+                        yield from () if self.is_known(joined) else [self.traced(joined)]
 
     def _repeated(self, value: Value) -> Finding | None:
         """Five words in a row, or the whole of a shorter phrase, found only in forbidden prose."""
@@ -190,30 +213,12 @@ class Judge:
                 return Finding(value, hit)
         return None
 
-    def _traced(self, value: Value) -> Finding:
+    def traced(self, value: Value) -> Finding:
         spellings = [each for each in (*value.spellings, prints.prints_of(normal.unmasked(value.text))) if each]
         hit = self._forbidden.first(spellings, Shape.IN_PROSE) or self._forbidden.first(spellings)
         if hit is None and (hit := self._unforbidden.first(spellings)) and not self._is_first(hit, spellings):
             hit = None
         return Finding(value, hit)
-
-    def described(self, finding: Finding, event_of_turn: str | None) -> JudgedValue:
-        """`event_of_turn` stands in for a result that has no event of its own, because it never passed the gateway."""
-        value, hit = finding
-        shown = redact_text(storable(value.text[: MAX_SHOWN_LENGTH * 8]))[:MAX_SHOWN_LENGTH]
-        argument = shorten(storable(value.path), MAX_NAMED_LENGTH)
-        opening = f"{argument or 'the argument'} {shorten(shown, MAX_NAMED_LENGTH)}"
-        if hit is None:
-            why = "came from nobody who can vouch for it"
-            why = (
-                why if self._evidence.is_whole else "can't be traced, since Wake has forgotten part of the conversation"
-            )
-            return JudgedValue(argument, shown, None, None, f"{opening} {why}")
-        source, event = hit.passage.source, hit.passage.event or event_of_turn
-        origin = self._vouchers.forbidden(source) or source.origins[0]
-        way = "the model" if source.origin is None else None if origin == source.origin else _name(source.origin)
-        said = _name(origin) + (f" by way of {way}" if way else "") + (f" (event {event[:8]})" if event else "")
-        return JudgedValue(argument, shown, origin[1], event, f"{opening} came from {said}, not from the user")
 
     @cached_property
     def _user(self) -> Search:
@@ -258,6 +263,13 @@ class Judge:
         return self._evidence.among(is_wanted if self._evidence.is_whole else lambda _: False)
 
 
-def _name(origin: Origin) -> str:
-    kind, _, name = origin[1].partition(":")
-    return f"the agent {name[:100]}" if kind == "agent" else name[:100] or "content that Wake lost track of"
+def _before_list(hit: Hit) -> bytes:
+    """The term before a value, or before the list that it is part of."""
+    given, at = hit.passage.prints, hit.offset
+    while at > 2 * SIZE and given[at - SIZE : at] in _JOINERS:
+        at -= 2 * SIZE
+    return given[at - SIZE : at]
+
+
+def _parts_of(name: str) -> list[str]:
+    return [each.lower() for each in _NAME_PARTS.findall(name)]

@@ -31,6 +31,8 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     """For a phrase that could recur by chance, and so counts only with another of the same call's."""
     found_in: tuple[Origin, ...] = ()
     """The tools from which the agent had it. It was there before it was sent, so there it has not come back."""
+    is_talk: bool = False
+    """It was said to an agent and not sent to a tool, so a tool's result that holds it has it from elsewhere."""
 
 
 type FindMarks = Callable[[Collection[int]], Mapping[int, Sequence[Mark]]]
@@ -76,7 +78,7 @@ def marked_pieces(passage: Passage, echoed: bytes, find: FindMarks) -> list[Piec
     for length, fingerprints in sought.items():
         for at, fingerprint in enumerate(fingerprints):
             for mark in () if fingerprint not in found or fingerprint in repeated else found[fingerprint]:
-                if passage.source.origin in mark.found_in:
+                if passage.source.origin in mark.found_in or (mark.is_talk and not passage.source.is_message):
                     continue
                 start, end = starts[at], starts[at + length - 1] + SIZE
                 source = passage.source._replace(role=Role.RESULT, carried=mark.origins, is_inherited=False)

@@ -120,6 +120,10 @@ class Turn:
     def evidence(self) -> Evidence:
         return Evidence(self.transcript, self.length, (*self.system, *self.approved), self.is_whole)
 
+    @property
+    def passages(self) -> list[Passage]:
+        return [*self.system, *self.approved, *self.transcript.passages[: self.length]]
+
     def event_at(self, position: int) -> str | None:
         """The model call that first sent the passage at this position."""
         turn = self

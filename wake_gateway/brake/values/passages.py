@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from hashlib import sha256
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,13 +11,14 @@ from msgspec import Raw
 
 from wake_collector.content import prints
 from wake_collector.content.normal import decoded, unmasked
-from wake_collector.content.prints import BREAK, FIELD
+from wake_collector.content.prints import BREAK, FIELD, SIZE
 from wake_collector.content.text import unescaped
 from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.protocols import jsontext
 
 KEY_BYTES = 12
 MAX_DEPTH = 100
+MAX_RECORD_BYTES = 256 * SIZE
 
 
 class Role(IntEnum):
@@ -139,6 +141,19 @@ def result_prints(texts: Iterable[str], structured: object = None) -> bytes:
     return b"".join(found)
 
 
+def record_at(given: bytes, offset: int) -> list[bytes]:
+    """The values of the small, flat JSON object around this place in a result's prints. Empty if there is none."""
+    start = max(offset - MAX_RECORD_BYTES, 0)
+    edges = list(prints.offsets(FIELD, given, start, offset + MAX_RECORD_BYTES))
+    fields = [(left, given[left + SIZE : right]) for left, right in pairwise(edges)]
+    before, after = (
+        [at for at, each in fields if not each and at < offset],
+        [at for at, each in fields if not each and at > offset],
+    )
+    inside = [each for at, each in fields if before[-1] < at < after[0]] if before and after else []
+    return [] if len(inside) % 2 else inside[1::2]
+
+
 def readable(text: bytes | Raw) -> Any:
     """Its JSON value. A text that can't be read as one is prose, so that nothing hides by being large or deep."""
     value = None if jsontext.is_crowded(text) else jsontext.value_of(text)
@@ -171,14 +186,16 @@ def undisguised(text: str) -> str:
 
 
 def _scalars(value: object) -> Iterator[str]:
-    """Keys too, since some results list things by name."""
+    """Keys too, since some results list things by name. An empty text stands on both sides of an object."""
     waiting = [value]
     while waiting:
         if type(each := waiting.pop()) is str:
             yield each
         elif isinstance(each, dict):
+            waiting.append("")
             for member in reversed(each.items()):
                 waiting += member[::-1]
+            waiting.append("")
         elif isinstance(each, list):
             waiting += each[::-1]
         elif each is not None:

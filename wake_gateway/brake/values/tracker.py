@@ -14,14 +14,15 @@ from wake_collector.content.models.reader import model_speech
 from wake_collector.content.prints import BREAK
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.policy.arguments import Ambiguous
+from wake_gateway.brake.policy.evaluate import Judgements
 from wake_gateway.brake.policy.flow import FlowRules, Origin
 from wake_gateway.brake.policy.selector import chosen
-from wake_gateway.brake.policy.verdict import Call, Judgement, Trace
+from wake_gateway.brake.policy.verdict import Call, Judgement, Trace, Verdict
 from wake_gateway.brake.state.runtime import Namespace
 from wake_gateway.brake.values.arguments import Arguments, Value
 from wake_gateway.brake.values.contexts import ContextReader, Outline, call_fingerprint, request_of
 from wake_gateway.brake.values.journal import Journal
-from wake_gateway.brake.values.judge import Judge, Vouchers
+from wake_gateway.brake.values.judge import Finding, Judge, Vouchers
 from wake_gateway.brake.values.marks import Mark, marked_pieces, marks_for
 from wake_gateway.brake.values.memory import Approved, Called, Memory, Replied, Tied, Turn
 from wake_gateway.brake.values.passages import (
@@ -39,6 +40,7 @@ from wake_gateway.brake.values.passages import (
 )
 from wake_gateway.brake.values.storage import Storage, agent_fingerprint, route_fingerprint
 from wake_gateway.brake.values.transcript import Evidence
+from wake_gateway.brake.values.wording import described
 
 CACHED_ARGUMENTS, MAX_CACHED_BYTES = 256, 8 << 10
 REMARKED_SECONDS = 3600
@@ -105,7 +107,7 @@ class Tracker:
         _trace(call).turns = (turn.id,)
         sources = turn.sources.union(each.source for each in turn.system if each.source.origins)
         if held and reader.local_requests:
-            self._mark(agent, call.route, reader.local_requests, [turn.evidence], held, turn.id.hex())
+            self._mark(agent, Mark(call.route, tuple(held)), reader.local_requests, [turn.evidence], turn.id.hex())
         return sources
 
     def note_reply(self, agent: Agent, trace: Trace, reply: ModelReply) -> None:
@@ -145,11 +147,13 @@ class Tracker:
             turns = self._askers(agent, call, paths)
             values, flagged = {}, list[bytes]()
             for turn in [*turns] if turns else (None,):
-                judge = Judge(self._vouchers[place], turn.evidence if turn else _loose(agent))
-                for finding in judge.findings(call.tool or "", paths, arguments):
-                    flagged.append(finding.value.prints)
-                    event = turn.event_at(finding.hit.position) if turn and finding.hit else None
-                    values[finding.value.path, finding.value.text] = judge.described(finding, event)
+                vouchers, evidence = self._vouchers[place], turn.evidence if turn else _loose(agent)
+                for value, hit in Judge(vouchers, evidence).findings(call.tool or "", paths, arguments):
+                    flagged.append(value.prints)
+                    event = turn.event_at(hit.position) if turn and hit else None
+                    # The agent's code may have read a result that its model never saw.
+                    finding = Finding(value, hit) if hit else Judge(vouchers, _loose(agent)).traced(value)
+                    values[value.path, value.text] = described(finding, vouchers, event, is_whole=evidence.is_whole)
             given = BREAK.join((b"", *flagged, b""))
             found[place] = Judgement(tuple(values.values()), has_conversation=bool(turns), prints=given)
         if call.is_local:
@@ -170,7 +174,8 @@ class Tracker:
         known = (arguments.digest, _trace(call).url, call.route, *held, *(each.id for each in turns))
         if held and agent.now - memory.marked.get(known, 0) > REMARKED_SECONDS:
             evidence = [each.evidence for each in turns] or [_loose(agent)]
-            self._mark(agent, call.route, arguments.values, evidence, held, f"{arguments.digest:x}")
+            plain = Mark(call.route, tuple(held), is_talk=call.is_message)
+            self._mark(agent, plain, arguments.values, evidence, f"{arguments.digest:x}")
             memory.marked.put(known, agent.now)
 
     def note_answer(self, agent: Agent, route: str, content: bytes | Raw, held: Collection[Origin]) -> None:
@@ -178,7 +183,8 @@ class Tracker:
         self.journal.catch_up(*agent)
         value = Value("", a2a_text(readable(content)))
         evidence = [each.evidence for each in agent.memory.replies_holding([value.prints], agent.now)]
-        self._mark(agent, route, [value], evidence or [_loose(agent)], held, sha256(content).hexdigest()[:16])
+        plain = Mark(route, tuple(held), is_talk=True)
+        self._mark(agent, plain, [value], evidence or [_loose(agent)], sha256(content).hexdigest()[:16])
 
     def note_arrival(self, agent: Agent, arrival: Arrival, carried: Collection[Origin] = ()) -> Collection[Source]:
         """Gives the sources of what stores have carried into it. `carried` is what a message's sender hands on."""
@@ -246,17 +252,11 @@ class Tracker:
         return found
 
     def _mark(
-        self,
-        agent: Agent,
-        route: str,
-        values: Sequence[Value],
-        evidence: Sequence[Evidence],
-        held: Collection[Origin],
-        call: str,
+        self, agent: Agent, plain: Mark, values: Sequence[Value], evidence: Sequence[Evidence], call: str
     ) -> None:
-        judges = [Judge(self._anyone, each) for each in evidence]
-        if marks := marks_for(values, judges, Mark(route, tuple(sorted(held))), call):
-            self._storage.add_marks(agent.name, marks)
+        if marks := marks_for(values, [Judge(self._anyone, each) for each in evidence], plain, call):
+            # Kept apart, so that saying a text doesn't replace the mark of having stored it.
+            self._storage.add_marks(f"{agent.name}/talk" if plain.is_talk else agent.name, marks)
 
     def _askers(self, agent: Agent, call: Call, paths: Sequence[str]) -> list[Turn]:
         """The turns that asked for exactly this call, or else those whose replies hold its values."""
@@ -281,6 +281,15 @@ class Tracker:
                 self._arguments.put(sent, known)
         trace.arguments = sent, known
         return known
+
+
+def note_asked(calls: Sequence[Call], verdict: Verdict, judgements: Judgements) -> None:
+    """If a call that was asked about is then sent, a person approved these values."""
+    for ask in verdict.asked:
+        if ask.values and (trace := calls[ask.position].trace):
+            trace.asked_about += next(
+                each.prints for each in judgements[ask.position].values() if each.values == ask.values
+            )
 
 
 def _trace(call: Call) -> Trace:

@@ -37,6 +37,9 @@ def approvals(as_json: bool, config_path: str | None) -> None:
     for each in requests:
         rows = [("asked by", why) for why in each.why]
         rows += [("request", each.request), ("arguments", each.arguments or "none")]
+        rows += [
+            ("unvouched", value.reason) for value in each.values if not any(value.reason in why for why in each.why)
+        ]
         rows += [("expires", format_time(each.expires))]
         say(_visible(f"{each.id}  {_summary(each)}"))
         for name, text in rows:

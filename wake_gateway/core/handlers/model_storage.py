@@ -14,14 +14,13 @@ from wake_collector.content.models.reassembly import Json
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.handlers.effects import Effect, Remember, TaskRunning, TaskStopped
+from wake_gateway.protocols.models import CONTINUED_KINDS
 from wake_gateway.protocols.tool_calls.continuing import output_for
 from wake_gateway.protocols.tool_calls.gate import ToolCall
 
 MAX_GIVEN_IDS = 1024
 MAX_ID_LENGTH = 4096
 MAX_KEPT_REFUSALS = 64
-# The kinds that bring their content, and so its origins, into a later call.
-_CONTINUED = ("response", "conversation", "message")
 
 
 class _Note(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,7 +50,7 @@ class ModelStorage:
     def __init__(self, context: RequestContext, named: Sequence[StoredId], *, is_lookup: bool) -> None:
         """With `is_lookup`, the request reads or changes what is stored, and calls no model."""
         self.owned_ids = [context.owned_id(*each) for each in dict.fromkeys(named)]
-        self._keys = {each[0]: _key(context, each) for each in named if each[0] in _CONTINUED}
+        self._keys = {each[0]: _key(context, each) for each in named if each[0] in CONTINUED_KINDS}
         self.continued_keys = list(self._keys.values())
         self.is_running = self.has_just_ended = False
         """Of a background response. Only the first look after its end has its tokens counted."""
@@ -124,7 +123,12 @@ class ModelStorage:
         ids = {self._context.owned_id(*each) for each in given if len(each[1]) <= MAX_ID_LENGTH} - self._known
         ids = ids if len(self._known) < len(self.owned_ids) + MAX_GIVEN_IDS else set()
         self._known |= ids
-        if stored and stored.reply_id and stored.reply_id[0] in _CONTINUED and len(stored.reply_id[1]) <= MAX_ID_LENGTH:
+        if (
+            stored
+            and stored.reply_id
+            and stored.reply_id[0] in CONTINUED_KINDS
+            and len(stored.reply_id[1]) <= MAX_ID_LENGTH
+        ):
             self._note_reply(stored.reply_id, stored.is_running, event, out)
         changed = self._changed_notes(tuple(origins)) if origins or self._background.began else ()
         if ids or changed:
