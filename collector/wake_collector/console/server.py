@@ -1,6 +1,7 @@
 """Serves the page and its API on loopback."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -26,6 +27,7 @@ from wake_collector.provenance.ingest.indexed_events import NoSuchEvent
 
 STATIC = Path(__file__).with_name("static")
 SHUTDOWN_SECONDS = 0.5
+GC_THRESHOLD = 200_000
 
 # Not left to `mimetypes`, which trusts the system's tables: with `nosniff`, a wrong type means a blank page.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -38,6 +40,8 @@ def serve(sources: Sources, port: int, event: str | None, announce: Callable[[st
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise WakeError(f"can't listen on {HOST}:{port}: {reason}. Choose another --port, or leave it out") from None
+    # A large payload is parsed into a million objects, and the default would have them scanned again and again.
+    gc.set_threshold(GC_THRESHOLD)
     with listener:
         asyncio.run(_serve(sources, listener, event, announce))
 
@@ -112,9 +116,14 @@ def _handler(method: Callable[[Any], Awaitable[object]], health: LogHealth) -> H
             result = {"error": str(error)}
         if isinstance(result, bytes):
             return web.Response(body=result, content_type="application/octet-stream")
-        # Unlike msgspec, json writes the halves of surrogate pairs that a payload may hold.
-        return web.Response(
-            text=json.dumps(msgspec.to_builtins(result)), status=status, content_type="application/json"
-        )
+        return web.Response(body=_encoded(result), status=status, content_type="application/json")
 
     return handle
+
+
+def _encoded(result: object) -> bytes:
+    try:
+        return msgspec.json.encode(result)
+    except UnicodeEncodeError:
+        # Unlike msgspec, json writes the halves of surrogate pairs that a payload may hold.
+        return json.dumps(msgspec.to_builtins(result)).encode()

@@ -45,7 +45,7 @@ def why_of(count, pairs, path=(0,)):
         for at in range(count)
     ]
     edges = [Edge(child, parent, "declared", False, True, "", "") for child, parent in pairs if child != parent]
-    return Why(logged[0], [], logged, [], edges, [], [], [], list(path), [], False)
+    return Why(logged[0], [], logged, [], edges, [], [], [], list(path), [], [], False)
 
 
 @given(st.lists(st.integers(0, 999), max_size=80), st.sets(st.tuples(st.integers(0, 80), st.integers(0, 80))))

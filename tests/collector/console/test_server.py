@@ -118,7 +118,7 @@ def test_payloads_keep_every_digit_and_odd_ones_are_served(client):
     assert "4999" in client.get("/api/payload?id=@3").text
     marked = client.post("/api/event", json={"id": "@3", "quotes": ["2345", "7"]}).json()
     assert (marked["skipped"], marked["has_more_fields"]) == (2000, True)
-    assert marked["fields"][346]["marks"] == [[0, 4, 0]]
+    assert [each["marks"] for each in marked["fields"] if each["text"] == "2345"] == [[[0, 4, 0]]]
 
 
 def test_search_takes_words_or_an_id(client):

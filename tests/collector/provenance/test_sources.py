@@ -194,3 +194,11 @@ def test_any_text_has_passages_and_values(text, start):
     text = start + text
     assert all(each.text in text or each.text.isprintable() for each in passages(text))
     assert all(form for each in call_values(text) for form in each.forms[:1])
+
+
+@pytest.mark.parametrize("lead", [0, 13_100, 13_107], ids="after {} words".format)
+def test_text_is_credited_wherever_it_lies_in_a_huge_result(history, monkeypatch, lead):
+    monkeypatch.setattr("wake_collector.provenance.query.sources.MAX_SEARCHED", 1000)
+    page = f"{'word ' * lead}The merger closes on Friday at noon sharp, they say. {'more ' * 300}"
+    read, sent = play(history, "Help me.", ("read", {}, page), ("send", {"text": page[5 * lead :][:51]}, "ok"))
+    assert ranked(history, sent) == [(id_of(read), "text")]

@@ -8,9 +8,10 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.console import FITS, WIDTHS, Console, go, poll, press, row_of, shows
+from tests.support.console import FITS, WIDTHS, Console, at_each_width, go, poll, press, row_of, shows
 from tests.support.firefox import ENTER, firefox
 from tests.support.ports import PATIENCE, wait_for
+from tests.support.sandboxes import python, require_sandbox, running
 from tests.support.spending import CHAT, chunk, limit, reply, request
 from tests.support.stack import BIN, Stack, route
 from tests.support.upstream import Upstream, echo, tool_call
@@ -43,6 +44,7 @@ refusals = 2
 tools = ["delete"]
 action = "notify"
 {limit("calls = 1", 'tools = ["metered"]', id="once")}
+{limit("calls = 1", 'routes = ["metered"]', id="quota")}
 """
 
 
@@ -79,7 +81,8 @@ def servers():
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory, servers):
     routes = route("bank", "mcp", servers.url) + route("crm", "mcp", servers.url, "pin_tools = true")
-    with Stack(tmp_path_factory.mktemp("fleet"), routes + route("llm", "model", servers.url) + POLICIES) as stack:
+    routes += route("metered", "mcp", servers.url) + route("llm", "model", servers.url)
+    with Stack(tmp_path_factory.mktemp("fleet"), routes + POLICIES) as stack:
         yield stack
 
 
@@ -213,6 +216,7 @@ def test_whatever_refuses_every_call_is_named_with_how_to_end_it(page, stack, ag
     for _ in range(2):
         post(stack, f"{agent}-tokens", request(), CHAT)
         post(stack, f"{agent}-limit", tool_call("metered"))
+        post(stack, f"{agent}-quota", tool_call(), "/mcp/metered")
     post(stack, f"{agent}-rule", tool_call("pay"))
     stack.flush()
     go(page, f"fleet?search={agent}")
@@ -221,7 +225,8 @@ def test_whatever_refuses_every_call_is_named_with_how_to_end_it(page, stack, ag
         "expired": f"BlockedCharter {agent}-expired has expired",
         "calls": "BlockedCharter .* has spent a budget",
         "tokens": "BlockedCharter .* has spent a budget",
-        "limit": "BlockedLimit once allows 1 call in 24h",
+        "limit": "^Partly blockedLimit once allows 1 call in 24h",
+        "quota": "^BlockedLimit quota allows 1 call in 24h",
         "rule": "Waitingfor approval",
     }
     for name, words in expected.items():
@@ -264,6 +269,21 @@ def test_a_failing_stdio_server_is_shown(page, stack, agent):
     go(page, f"fleet?search={agent}")
     shows(page, page.locator('[data-key="Stdio servers"]'), "no such database")
     expect(page.locator('[data-key="Stdio servers"] tbody tr')).to_contain_text(re.compile(f"{agent}broken.*Failed"))
+
+
+@pytest.mark.parametrize("width", [1280])
+def test_a_halt_shows_its_sandbox_frozen(page, stack, agent, tmp_path):
+    require_sandbox()
+    sandboxes = page.locator('[data-key="Sandboxes"] tbody tr')
+    with running(stack, tmp_path, agent, python("time.sleep(600)")):
+        go(page, f"fleet?search={agent}")
+        shows(page, sandboxes, "Running")
+        press(row_of(page, agent), "Halt")
+        page.keyboard.press("Enter")
+        press(page, "Done")
+        for _ in at_each_width(page):
+            expect(sandboxes.locator(".pill")).to_have_text("Frozen")
+            expect(row_of(page, agent).locator(".standing")).to_have_text("Haltedsandbox frozen")
 
 
 def test_each_rule_counts_and_lists_what_it_did(page, stack, agent):

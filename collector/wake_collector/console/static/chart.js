@@ -38,7 +38,9 @@ export function bars(time, series, format, label) {
     let y = HEIGHT;
     const parts = series.map(([, amounts], place) => {
       const height = (amounts[at] / top) * HEIGHT;
-      return height > 0 && svg("rect", { class: `series-${place}`, x: at + 0.12, y: (y -= height), width: 0.76, height });
+      return (
+        height > 0 && svg("rect", { class: `series-${place}`, x: at + 0.12, y: (y -= height), width: 0.76, height })
+      );
     });
     const lines = series.filter(([, amounts]) => amounts[at]).map(([name, all]) => `${name}: ${format(all[at])}`);
     const words = [`${when(time, at)} UTC: ${format(total)}`, ...lines].map(visible).join("\n");

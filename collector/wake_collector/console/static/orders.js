@@ -2,7 +2,9 @@
 
 import { Failure, order, state } from "./api.js";
 import { focusNear, h, put } from "./dom.js";
-import { button, counted, facts, firstOf, notice, prose } from "./parts.js";
+import { icon } from "./icons.js";
+import { button, counted, facts, firstOf, notice, prose, shortRef } from "./parts.js";
+import { longName } from "./pieces.js";
 
 const MOST_LINES = 20;
 const MOST_IN_TITLE = 3;
@@ -54,7 +56,13 @@ export function confirmHalt(agents, reason = "") {
       const [scope, names] = [scopeIn(form), namesIn(form)];
       if (scope === "fleet") return "Halt the whole fleet?";
       if (!names.length) return "Halt";
-      const named = scope === "tokens" ? titled(names.map((name) => `token ${name}`), "token") : titled(names, "agent");
+      const named =
+        scope === "tokens"
+          ? titled(
+              names.map((name) => `token ${name}`),
+              "token",
+            )
+          : titled(names, "agent");
       return ["Halt ", h("bdi", named), "?"];
     },
     about:
@@ -74,7 +82,11 @@ export function confirmHalt(agents, reason = "") {
     look: "danger solid",
     async act(form) {
       const scope = scopeIn(form);
-      const terms = { [scope]: scope === "fleet" || namesIn(form), reason: form.get("reason"), force: form.has("force") };
+      const terms = {
+        [scope]: scope === "fleet" || namesIn(form),
+        reason: form.get("reason"),
+        force: form.has("force"),
+      };
       try {
         return halted(await order("halt", terms));
       } catch (error) {
@@ -87,6 +99,12 @@ export function confirmHalt(agents, reason = "") {
     unreached: "Nothing was halted.",
     failed: "The halt is not confirmed.",
   });
+}
+
+/** For the agent that acted in this event. */
+export function haltButton({ actor, ref }) {
+  const halt = () => confirmHalt([actor], `after event ${shortRef(ref)}`);
+  return button("danger", halt, icon("brake"), "Halt ", longName(actor));
 }
 
 export function confirmLift(standing) {

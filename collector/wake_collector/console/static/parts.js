@@ -44,7 +44,8 @@ export const prose = (text) => text.split(/`(wake [^`]*)`/).map((part, at) => (a
 /** The first `most` items, and the rest behind a button. */
 export function firstOf(items, most, draw) {
   const rest = items.slice(most);
-  const more = rest.length > 0 && h("details.rest", h("summary", `and ${number(rest.length)} more`), h("", rest.map(draw)));
+  const more =
+    rest.length > 0 && h("details.rest", h("summary", `and ${number(rest.length)} more`), h("", rest.map(draw)));
   return [items.slice(0, most).map(draw), more];
 }
 

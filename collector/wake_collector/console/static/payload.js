@@ -25,14 +25,21 @@ export function payloadView(detail, quotes, signal) {
   }
 
   function page({ fields, skipped, has_more_fields }, toward = 0) {
-    const shown = fields.map(({ part, label, text, marks }) => ({ part, label, marks, view: textView(text, marks, false) }));
+    const shown = fields.map(({ part, label, text, marks }) => ({
+      part,
+      label,
+      marks,
+      view: textView(text, marks, false),
+    }));
     const found = shown.flatMap(({ view, marks }) => marks.map(([, , quote], at) => ({ view, at, quote })));
     stops.splice(toward < 0 ? 0 : stops.length, 0, ...found);
     put(tools, stops.length > 0 && stepper.element);
     stepper.move(toward < 0 ? found.length : 0);
     const end = skipped + fields.length;
     return [
-      toward <= 0 && skipped > 0 && pager(skipped - PAGE, -1, `Show more of the ${counted(skipped, "value")} before these`),
+      toward <= 0 &&
+        skipped > 0 &&
+        pager(skipped - PAGE, -1, `Show more of the ${counted(skipped, "value")} before these`),
       [...Map.groupBy(shown, (each) => each.part)].map(([name, inside]) => part(name, inside)),
       toward >= 0 && has_more_fields && pager(end, 1, `Show more than these ${counted(end, "value")}`),
     ];

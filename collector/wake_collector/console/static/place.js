@@ -34,7 +34,8 @@ export function keepPlace(root, signal) {
     const row = keyed(place.key);
     main.scrollTop = row ? main.scrollTop + offsetOf(row) - place.offset : place.top;
     keyed(place.focused)?.focus({ preventScroll: true });
-    if (row && Math.abs(offsetOf(row) - place.offset) < 1 && root.querySelector(".waiting") === null) isReturning = false;
+    if (row && Math.abs(offsetOf(row) - place.offset) < 1 && root.querySelector(".waiting") === null)
+      isReturning = false;
   }
 
   remember({ visit });

@@ -88,7 +88,7 @@ export function banners() {
       !brake.collector.value?.healthy && [
         "warn",
         "warning",
-        "The collector is down, so new events are not shown.",
+        "The collector is down, so new events are not shown:",
         problems(brake.collector),
       ],
   ].filter(Boolean);
@@ -97,14 +97,16 @@ export function banners() {
 
 function gatewayBanner({ gateway }) {
   if (isGatewayDown()) {
-    return ["bad", "warning", "The gateway can't be reached, so you can't halt or lift here.", problems(gateway)];
+    return ["bad", "warning", "The gateway can't be reached, so you can't halt or lift here:", problems(gateway)];
   }
-  if (isStateLost()) return ["bad", "warning", "The gateway can't read the brake's state.", problems(gateway)];
-  return !gateway.value.healthy && ["warn", "warning", "The gateway is not healthy.", problems(gateway)];
+  if (isStateLost()) return ["bad", "warning", "The gateway can't read the brake's state:", problems(gateway)];
+  return !gateway.value.healthy && ["warn", "warning", "The gateway is not healthy:", problems(gateway)];
 }
 
 function fleetBanner(halts) {
-  const title = halts.every(isUnconfirmed) ? "The halt of the whole fleet is NOT confirmed." : "The whole fleet is halted.";
+  const title = halts.every(isUnconfirmed)
+    ? "The halt of the whole fleet is NOT confirmed."
+    : "The whole fleet is halted.";
   return halts.length > 0 && ["bad", "brake", title, h("a", { href: link("brake") }, "See the halt")];
 }
 

@@ -57,7 +57,11 @@ export function markStepper(count, show) {
   }
 
   const step = (by, label, name) =>
-    h("button.button.small.square", { "aria-label": label, title: label, onclick: () => show(move(by), by) }, icon(name));
+    h(
+      "button.button.small.square",
+      { "aria-label": label, title: label, onclick: () => show(move(by), by) },
+      icon(name),
+    );
   move(0);
   return { element: h("span.stepper", position, step(-1, "Previous mark", "up"), step(1, "Next mark", "down")), move };
 }
@@ -71,7 +75,11 @@ function excerptEnd(text, start) {
 }
 
 function excerpt(text, marks, at) {
-  const lead = text.slice(Math.max(at - EXCERPT.lead, 0), at).split("\n").slice(-3).join("\n");
+  const lead = text
+    .slice(Math.max(at - EXCERPT.lead, 0), at)
+    .split("\n")
+    .slice(-3)
+    .join("\n");
   const start = boundary(text, at - lead.length);
   const end = excerptEnd(text, start);
   const more = () => h("span.faint", "…");
@@ -138,7 +146,8 @@ function scroller(text, marks) {
   }
 
   function reveal(mark) {
-    element.scrollTop += mark.getBoundingClientRect().top - element.getBoundingClientRect().top - element.clientHeight / 3;
+    element.scrollTop +=
+      mark.getBoundingClientRect().top - element.getBoundingClientRect().top - element.clientHeight / 3;
   }
 
   return { element, fill, reveal, stop: () => watcher.disconnect() };

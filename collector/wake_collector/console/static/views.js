@@ -23,8 +23,20 @@ const inForce = (name) => state.brake?.[name].value?.length ?? 0;
 export const VIEWS = [
   { name: "fleet", title: "Fleet", show: fleetView },
   { name: "events", title: "Events", show: eventsView },
-  { name: "brake", title: "Brake", show: brakeView, count: () => inForce("halts") + inForce("quarantines"), tone: "bad" },
-  { name: "findings", title: "Findings", show: findingsView, count: () => state.log?.audit.last?.findings, tone: "warn" },
+  {
+    name: "brake",
+    title: "Brake",
+    show: brakeView,
+    count: () => inForce("halts") + inForce("quarantines"),
+    tone: "bad",
+  },
+  {
+    name: "findings",
+    title: "Findings",
+    show: findingsView,
+    count: () => state.log?.audit.last?.findings,
+    tone: "warn",
+  },
   { name: "log", title: "Log", show: logView },
   {
     name: "approvals",

@@ -106,7 +106,8 @@ def from_limit(refusal: Refusal, is_last_call: bool, policies: Listing) -> Itera
             advice = (
                 f"There is room at {time.strftime('%Y-%m-%d %H:%M', time.gmtime(refusal.room_at + 59))} UTC. {advice}"
             )
-        yield Obstacle(is_last_call, f"Limit {limit['id']} allows {limit['allows']}", advice, "usage")
+        is_general = limit["terms"].keys().isdisjoint(("tools", "receivers", "path_prefixes"))
+        yield Obstacle(is_last_call and is_general, f"Limit {limit['id']} allows {limit['allows']}", advice, "usage")
 
 
 def _covers(terms: Mapping[str, Any], name: str, caller: Mapping[str, Any]) -> bool:

@@ -54,6 +54,8 @@ _DOUBTFUL = 0.8
 MAX_SEARCHED = 4 << 20
 # Of the inputs that gave one value, this many of the earliest are its sources.
 MAX_EQUALS = 100
+# Pieces of a text overlap by more than the longest phrase or token.
+_PIECE, _OVERLAP = 64 << 10, 1 << 10
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -151,9 +153,9 @@ def _credit_copied(
     crossed = {at: set[int]() for each in candidates for at in each.input.through}
     for each in candidates:
         if each.input.event in crossed:
-            crossed[each.input.event] |= left & fingerprints(each.input.text).every
+            crossed[each.input.event] |= _held(left, each.input.text, fingerprints)
     for each in candidates:
-        if left and (shared := left & fingerprints(each.input.text).every):
+        if left and (shared := _held(left, each.input.text, fingerprints)):
             shared = shared.intersection(*map(crossed.__getitem__, each.input.through))
             shared -= fingerprints(each.input.request).every
             if said.weight(shared) >= ENOUGH:
@@ -163,6 +165,14 @@ def _credit_copied(
                 else:
                     each.copied_too = leads[each.copied]
                     each.copied_too.append(each)
+
+
+def _held(wanted: set[int], text: str, fingerprints: Callable[[str], Fingerprints]) -> set[int]:
+    """A huge text is read in pieces. Whole, it takes 30 times its size, and keeps other threads waiting for seconds."""
+    if len(text) <= MAX_SEARCHED:
+        return wanted & fingerprints(text).every
+    pieces = (text[at : at + _PIECE + _OVERLAP] for at in range(0, len(text), _PIECE))
+    return {each for piece in pieces for each in wanted & Fingerprints(piece).every}
 
 
 def _credit_value(value: CallValue, candidates: Sequence[_Candidate], named: dict[Passage, float]) -> None:

@@ -91,7 +91,8 @@ export function approvalsView(root, query, signal) {
     inbox.hidden = !shown;
     whole.hidden = Boolean(shown) && !state.approvals?.problem;
     patch(whole, h("section.card", nothing()));
-    const more = open.length > MOST_LISTED && h("p.more", `The oldest ${MOST_LISTED}. The rest follow as these are answered.`);
+    const more =
+      open.length > MOST_LISTED && h("p.more", `The oldest ${MOST_LISTED}. The rest follow as these are answered.`);
     patch(list, listed.size ? [...listed.values()].map(row) : h("p.more", "No call waits."), more);
     shown?.draw();
   }
@@ -115,7 +116,11 @@ function nothing() {
   if (state.link !== "open") return empty("warning", "Unknown", "The console is closed.");
   if (!state.approvals) return waiting();
   if (state.approvals.problem) return empty("warning", "Unknown", prose(state.approvals.problem));
-  return empty("check", "No call waits", ["A rule with ", h("code", 'action = "ask"'), " holds a call here until you answer."]);
+  return empty("check", "No call waits", [
+    "A rule with ",
+    h("code", 'action = "ask"'),
+    " holds a call here until you answer.",
+  ]);
 }
 
 function requestCard(id, viewSignal) {
@@ -136,12 +141,12 @@ function requestCard(id, viewSignal) {
     known = now ?? request ?? known;
     const ending = state.approvals?.value && (now || isLoaded) && ENDINGS[now?.state ?? "gone"];
     const left = known && Math.max(known.expires - Date.now() / 1000, 0);
-    const times = known && !ending && [" · asked ", ago(known.created), ` · expires in ${span(left)}`];
+    const times = known && !ending && ["Asked ", ago(known.created), ` · expires in ${span(left)}`];
     patch(
       top,
       h(
         "header",
-        h(".words", h("h2", known ? wish(known) : "Request"), h("p.faint", h("code", id), times)),
+        h(".words", h("h2", known ? wish(known) : `Request ${id}`), h("p.faint.clip", times)),
         !ending && h(".actions", action("deny", "danger", "Deny"), action("approve", "solid", "Approve")),
       ),
       ending &&
@@ -155,7 +160,10 @@ function requestCard(id, viewSignal) {
     if (signal.aborted) return;
     if (got instanceof Error) return put(body, failure(got));
     [request, isLoaded] = [got, true];
-    put(body, got ? details(got, signal) : h("p.more", "The brake keeps a call's arguments only while it waits. ", events(id)));
+    put(
+      body,
+      got ? details(got, signal) : h("p.more", "The brake keeps a call's arguments only while it waits. ", events(id)),
+    );
     draw();
   }, signal);
   return { id, element: h("section.card.asked", top, body), draw, answer, leave: () => leaving.abort() };
@@ -174,7 +182,8 @@ function details(request, signal) {
         ["For", user ? h("bdi", user) : h("span.faint", "itself")],
         [rules.length > 1 ? "Rules" : "Rule", h(".chips", rules.map(ruleChip))],
         ["Because of", why.map((each) => h("p", each))],
-        ["Request", h("code", request.request)],
+        ["Call", h("code", request.request)],
+        ["Id", h("code", request.id)],
       ),
     ),
     section(
@@ -207,7 +216,10 @@ function source({ argument, value, origin, event, reason }, isEager, viewSignal)
       if (signal.aborted) return;
       if (found instanceof Error) {
         const isLate = found.status === 404;
-        return put(passage, h("p.faint", isLate ? "The event that held it is not in the log yet." : prose(found.message)));
+        return put(
+          passage,
+          h("p.faint", isLate ? "The event that held it is not in the log yet." : prose(found.message)),
+        );
       }
       done.abort();
       put(
@@ -222,7 +234,12 @@ function source({ argument, value, origin, event, reason }, isEager, viewSignal)
   else if (event) put(passage, button("small", load, "Show the passage"));
   return h(
     ".source",
-    h(".chips", h("code.faint", argument), h("code.strong", value), origin ? originChip(origin) : pill("warn", "no source")),
+    h(
+      ".chips",
+      h("code.faint", argument),
+      h("code.strong", value),
+      origin ? originChip(origin) : pill("warn", "no source"),
+    ),
     h("p", reason),
     passage,
   );

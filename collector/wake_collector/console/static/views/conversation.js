@@ -3,8 +3,23 @@
 import { ask } from "../api.js";
 import { h, put } from "../dom.js";
 import { icon } from "../icons.js";
-import { confirmHalt } from "../orders.js";
-import { button, clock, deed, eventRow, failure, heading, link, moment, notice, number, pill, prose, shortRef, waiting } from "../parts.js";
+import { haltButton } from "../orders.js";
+import {
+  button,
+  clock,
+  deed,
+  eventRow,
+  failure,
+  heading,
+  link,
+  moment,
+  notice,
+  number,
+  pill,
+  prose,
+  shortRef,
+  waiting,
+} from "../parts.js";
 import { argumentList } from "../pieces.js";
 import { remember, remembered } from "../place.js";
 import { textView } from "../text.js";
@@ -75,7 +90,17 @@ export async function conversationView(root, query, signal) {
     if (!shown.length && !first.gone) return;
     const wanted = { id, back: first.turns - (shown[0] ?? 0), count: shown.length || 1 };
     const found = await ask("verdicts", wanted, signal).catch((error) => error);
-    if (first.gone) return found[0]?.calls.length && put(list, h("section.card.rows", found[0].calls.map((each) => eventRow(each.row))));
+    if (first.gone)
+      return (
+        found[0]?.calls.length &&
+        put(
+          list,
+          h(
+            "section.card.rows",
+            found[0].calls.map((each) => eventRow(each.row)),
+          ),
+        )
+      );
     shown.forEach((at, place) => turns.get(at).judge(found instanceof Error ? null : found[place]));
   }
 
@@ -89,19 +114,32 @@ function header({ row, facts }) {
     ` · ${facts.is_estimated ? "about " : ""}${number(facts.input)} tokens in`,
     Number.isInteger(facts.output) && `, ${number(facts.output)} out`,
   ];
-  const tab = (view, label) => h("a", { href: link(view, { id: row.ref }), "aria-current": view === "conversation" && "page" }, label);
-  const halt = () => confirmHalt([row.actor], `after event ${shortRef(row.ref)}`);
+  const tab = (view, label) =>
+    h("a", { href: link(view, { id: row.ref }), "aria-current": view === "conversation" && "page" }, label);
   return heading(
     deed(row),
     [moment(row.at), " · ", h("code", shortRef(row.ref)), tokens],
-    h("nav.segments", { "aria-label": "Direction" }, tab("conversation", "Conversation"), tab("event", "Why"), tab("blast", "Downstream")),
-    row.actor && button("danger", halt, icon("brake"), h("span.clip", "Halt ", h("bdi", row.actor))),
+    h(
+      "nav.segments",
+      { "aria-label": "Direction" },
+      tab("conversation", "Conversation"),
+      tab("event", "Why"),
+      tab("blast", "Downstream"),
+    ),
+    row.actor && haltButton(row),
   );
 }
 
 function jumps({ row, turns, has_instructions }) {
   const to = (turn) => link("conversation", { id: row.ref, turn });
-  const input = h("input", { type: "number", min: 1, max: turns, required: true, placeholder: "Go to turn", "aria-label": "Go to turn" });
+  const input = h("input", {
+    type: "number",
+    min: 1,
+    max: turns,
+    required: true,
+    placeholder: "Go to turn",
+    "aria-label": "Go to turn",
+  });
   const onsubmit = (event) => (event.preventDefault(), (location.hash = to(input.value)));
   return h(
     "form.filters",
@@ -133,14 +171,22 @@ function turnCard(at, last) {
   /** `found` is null if the log can't be read, and undefined if this turn's own call is not known. */
   function judge(found) {
     const left = new Set(found?.calls);
-    if (found && at !== last) put(aside, h("a.faint", { href: link("conversation", { id: found.row.ref }) }, clock(found.row.at)));
+    if (found && at !== last)
+      put(aside, h("a.faint", { href: link("conversation", { id: found.row.ref }) }, clock(found.row.at)));
     for (const { block, verdict } of calls) {
       // Without ids, a verdict is placed only where its tool was asked for once.
       const isOnly = calls.filter((each) => each.block.name === block.name).length === 1;
-      const own = [...left].filter((each) => (block.call ? each.call === block.call : isOnly && block.name.endsWith(each.tool)));
+      const own = [...left].filter((each) =>
+        block.call ? each.call === block.call : isOnly && block.name.endsWith(each.tool),
+      );
       own.forEach((each) => left.delete(each));
       const isUnseen = found && (block.call || !found.calls.length);
-      put(verdict, own.length ? own.map(verdictLine) : h("span.faint", isUnseen ? "The log has no verdict on it" : "Its verdict is not known"));
+      put(
+        verdict,
+        own.length
+          ? own.map(verdictLine)
+          : h("span.faint", isUnseen ? "The log has no verdict on it" : "Its verdict is not known"),
+      );
     }
     put(
       others,
@@ -149,17 +195,27 @@ function turnCard(at, last) {
   }
 
   const heading = h("header", h("h2", title, at === last && last > 1 && pill("", `turn ${number(at)}`)), aside);
-  return { element: h("section.card.turn", { class: at === last && "newest", "data-key": at }, heading, body, others), add, judge };
+  return {
+    element: h("section.card.turn", { class: at === last && "newest", "data-key": at }, heading, body, others),
+    add,
+    judge,
+  };
 }
 
 function message({ role, name, is_error }, words) {
   const [look, symbol, title] = SPEAKERS[role];
-  words.append(h("h3", title, role === "result" && name && [" of ", h("code", name)], is_error && [" ", pill("bad", "error")]));
+  words.append(
+    h("h3", title, role === "result" && name && [" of ", h("code", name)], is_error && [" ", pill("bad", "error")]),
+  );
   return h("article.message", { class: `from-${role}` }, h("span.badge", { class: look }, icon(symbol)), words);
 }
 
 function toolCall({ name, arguments: named }, verdict) {
-  return h(".call", h("header", h("span", "Calls ", h("code.strong", name.slice(0, 200))), verdict), argumentList(named));
+  return h(
+    ".call",
+    h("header", h("span", "Calls ", h("code.strong", name.slice(0, 200))), verdict),
+    argumentList(named),
+  );
 }
 
 function verdictLine({ verdict, row }) {

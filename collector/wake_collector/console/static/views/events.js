@@ -115,7 +115,8 @@ export function eventsView(root, { focus, ...wanted }, signal) {
  */
 export function liveList(parent, query, { signal, nothing, onRows, onUnseen, shown, isPaused, startBefore }) {
   let [size, turn, newest, isLoaded, waitingRows] = [null, 0, null, false, null];
-  const isHeld = () => newest !== null && (isPaused?.() || isPointedAt(parent) || parent.querySelector(":focus-visible"));
+  const isHeld = () =>
+    newest !== null && (isPaused?.() || isPointedAt(parent) || parent.querySelector(":focus-visible"));
 
   async function load({ isAsked, before }) {
     const [mine, sizeNow, wanted] = [++turn, state.log?.size ?? null, query()];

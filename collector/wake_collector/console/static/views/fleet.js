@@ -29,7 +29,7 @@ import { standing } from "./standing.js";
 const RECENT = 300;
 const TICKS = 16;
 const LATEST = 8;
-const ORIGINS = 2;
+const ORIGINS = 1;
 const STILL_MS = 3000;
 const COLUMNS = [
   ["who", "Agent"],
@@ -59,7 +59,13 @@ export function fleetView(root, query, signal) {
     setQuery({ search: (search = target.value) });
     load();
   });
-  put(root, heading("Fleet", "Every agent that calls through Wake, and what has entered it."), tiles, card("Agents", filter, agents), lower);
+  put(
+    root,
+    heading("Fleet", "Every agent that calls through Wake, and what has entered it."),
+    tiles,
+    card("Agents", filter, agents),
+    lower,
+  );
   lower.onpointermove = () => (touched = Date.now());
   lower.onpointerleave = () => (touched = 0);
 
@@ -124,7 +130,8 @@ function firstCall() {
   const { url, routes } = state.brake?.gateway.value ?? {};
   const title = "No agent has called yet";
   if (!url) return empty("fleet", title, "Start the gateway, and then point an agent at one of its routes.", "wake up");
-  if (!routes.length) return empty("fleet", title, "The gateway has no route. Add one to wake.toml, and then load it.", "wake reload");
+  if (!routes.length)
+    return empty("fleet", title, "The gateway has no route. Add one to wake.toml, and then load it.", "wake reload");
   const route = routes.find((each) => each.startsWith("/mcp/")) ?? routes[0];
   const params = { protocolVersion: "2025-06-18", capabilities: {}, clientInfo: { name: "curl", version: "1" } };
   const hello = JSON.stringify({ jsonrpc: "2.0", id: 1, method: "initialize", params });
@@ -167,10 +174,15 @@ function memberRow(member, steps, { fleet, gateway_problem, log_problem }) {
 
 /** Lifts the narrowest halt first, and says so when that frees more than this agent. */
 function action({ name, halts }) {
-  const breadth = (halt) => (halt.fleet ? Infinity : scopeOf(halt).length - halt.agents.includes(name) - (halt.tokens.length > 0));
-  const [halt] = (state.brake?.halts.value ?? []).filter((each) => halts.includes(each.id)).sort((a, b) => breadth(a) - breadth(b));
+  const breadth = (halt) =>
+    halt.fleet ? Infinity : scopeOf(halt).length - halt.agents.includes(name) - (halt.tokens.length > 0);
+  const [halt] = (state.brake?.halts.value ?? [])
+    .filter((each) => halts.includes(each.id))
+    .sort((a, b) => breadth(a) - breadth(b));
   const label = halt && (halt.fleet ? "Lift fleet" : breadth(halt) > 0 ? "Lift group" : "Lift");
-  const element = halt ? button("small", () => confirmLift(halt), label) : button("small danger", () => confirmHalt([name]), "Halt");
+  const element = halt
+    ? button("small", () => confirmLift(halt), label)
+    : button("small danger", () => confirmHalt([name]), "Halt");
   element.dataset.key = `${name} ${halt?.id ?? "halt"}`;
   return element;
 }

@@ -39,14 +39,16 @@ export function processCards({ calls, open }, search) {
   const { sandboxes = [], servers = [], replicas = [] } = state.brake?.gateway.value ?? {};
   const isTroubled = (each) => ["bad", "warn"].includes(TONES[each.state]);
   const matching = (all) =>
-    all.filter((each) => each.agent.toLowerCase().includes(search.toLowerCase())).sort((a, b) => isTroubled(b) - isTroubled(a));
+    all
+      .filter((each) => each.agent.toLowerCase().includes(search.toLowerCase()))
+      .sort((a, b) => isTroubled(b) - isTroubled(a));
   return [
     section(
       "Open calls",
       [
         ["who", "Agent"],
         ["", "Call"],
-        ["stage", "Stage"],
+        ["phase", "Stage"],
       ],
       calls.map((each) => ({
         key: `${each.agent} ${each.since}`,
@@ -63,11 +65,15 @@ export function processCards({ calls, open }, search) {
       [
         ["who", "Agent"],
         ["", "Sandbox"],
-        ["stage", "State"],
+        ["phase", "State"],
       ],
       matching(sandboxes).map((each) => ({
         key: each.id,
-        cells: [agent(each.agent), h("code", each.id), h(".standing", stateOf(each.state), h("small", ago(each.since)))],
+        cells: [
+          agent(each.agent),
+          h("code", each.id),
+          h(".standing", stateOf(each.state), h("small", ago(each.since))),
+        ],
       })),
     ),
     section(
@@ -75,7 +81,7 @@ export function processCards({ calls, open }, search) {
       [
         ["who", "Agent"],
         ["", "Route"],
-        ["stage", "State"],
+        ["phase", "State"],
       ],
       matching(servers).map((each) => ({
         key: `${each.route} ${each.agent}`,

@@ -3,7 +3,21 @@
 import { ask, repeat } from "../api.js";
 import { h, patch, put } from "../dom.js";
 import { icon } from "../icons.js";
-import { ago, button, card, counted, empty, eventRow, failure, heading, notice, number, pill, prose, waiting } from "../parts.js";
+import {
+  ago,
+  button,
+  card,
+  counted,
+  empty,
+  eventRow,
+  failure,
+  heading,
+  notice,
+  number,
+  pill,
+  prose,
+  waiting,
+} from "../parts.js";
 import { choices, latest } from "../pieces.js";
 import { setQuery } from "../place.js";
 import { changedTools } from "./tools.js";
@@ -35,7 +49,7 @@ export function rulesView(root, query, signal) {
     heading("Rules", "What each rule, limit and breaker has done.", choices("Period", PERIODS, period, choosePeriod)),
     tools,
     notes,
-    card("Rules, limits and breakers", tryThem, list),
+    card("Rules and limits", tryThem, list),
   );
 
   const loadPolicies = latest(
@@ -84,7 +98,13 @@ export function rulesView(root, query, signal) {
   function count(cause, tried, tone, times, words) {
     const isOpen = open?.cause === cause && Boolean(open.tried) === tried;
     const onclick = () => show(isOpen ? null : { cause, tried });
-    return h("button.tally", { class: tone, "aria-expanded": String(isOpen), onclick }, h("b", number(times)), " ", words);
+    return h(
+      "button.tally",
+      { class: tone, "aria-expanded": String(isOpen), onclick },
+      h("b", number(times)),
+      " ",
+      words,
+    );
   }
 
   function counts({ cause, kind }) {
@@ -93,9 +113,13 @@ export function rulesView(root, query, signal) {
     const would = trial?.fired?.[cause];
     return [
       tally
-        ? Object.entries(tally.counts).map(([name, times]) => count(cause, false, OUTCOMES[name][0], times, OUTCOMES[name][1]))
+        ? Object.entries(tally.counts).map(([name, times]) =>
+            count(cause, false, OUTCOMES[name][0], times, OUTCOMES[name][1]),
+          )
         : h("span.faint", "Not fired"),
-      trial?.fired && kind.endsWith("rule") && (would ? count(cause, true, "", would, "in the trial") : h("span.faint", "0 in the trial")),
+      trial?.fired &&
+        kind.endsWith("rule") &&
+        (would ? count(cause, true, "", would, "in the trial") : h("span.faint", "0 in the trial")),
       tally && h("small.faint", "last ", ago(tally.last)),
     ];
   }
@@ -111,7 +135,12 @@ export function rulesView(root, query, signal) {
         h("span.badge", icon(ICONS[kind])),
         h(
           ".words",
-          h(".chips", h("h3", id), h("span.faint", `${kind} that ${action}`), report_only && pill("info", "report only")),
+          h(
+            ".chips",
+            h("h3", id),
+            h("span.faint", `${kind} that ${action}`),
+            report_only && pill("info", "report only"),
+          ),
           message && h("p", message),
           h(
             "p.byline",
@@ -129,14 +158,16 @@ export function rulesView(root, query, signal) {
     if (!opened.rows) return waiting();
     if (!opened.rows.length) return h("p.more", "The log has no event of it in this period.");
     const older = ({ currentTarget }) => ((currentTarget.disabled = true), loadEvents(opened));
-    return [opened.rows.map(eventRow), opened.before && h("p.more", button("small", older, "Older"))];
+    return [opened.rows.map((row) => eventRow(row)), opened.before && h("p.more", button("small", older, "Older"))];
   }
 
   function draw() {
     patch(
       notes,
-      policies?.problem && notice("warn", "warning", "These are wake.toml's, and may not be in force.", prose(policies.problem)),
-      tallies?.problem && notice("bad", "warning", "The log can't be read, so the counts are unknown.", prose(tallies.problem)),
+      policies?.problem &&
+        notice("warn", "warning", "These are wake.toml's, and may not be in force.", prose(policies.problem)),
+      tallies?.problem &&
+        notice("bad", "warning", "The log can't be read, so the counts are unknown.", prose(tallies.problem)),
       trial instanceof Error && notice("bad", "warning", "The trial failed.", prose(trial.message)),
       trial?.fired &&
         notice(
@@ -148,7 +179,12 @@ export function rulesView(root, query, signal) {
         ),
     );
     if (!policies || policies instanceof Error) return patch(list, policies ? failure(policies) : waiting());
-    const none = empty("rules", "No rule, limit or breaker", "Wake can draft rules from the calls in the log.", "wake rules suggest");
+    const none = empty(
+      "rules",
+      "No rule, limit or breaker",
+      "Wake can draft rules from the calls in the log.",
+      "wake rules suggest",
+    );
     patch(list, policies.policies.length ? policies.policies.map(item) : none);
   }
 

@@ -24,12 +24,23 @@ function stateOf(member, calls) {
   if (why) return ["warn", "Partly blocked", why];
   if (isFrozen(name)) return ["warn", "Frozen", "in its sandbox"];
   const asking = state.approvals?.value?.find((each) => each.state === "open" && each.caller === name);
-  if (asking || held) return ["warn", "Waiting", h("a", { href: link("approvals", { id: asking?.id }) }, "for approval")];
-  if (open) return ["good", "Active", openNote(open, calls.find((each) => each.agent === name))];
+  if (asking || held)
+    return ["warn", "Waiting", h("a", { href: link("approvals", { id: asking?.id }) }, "for approval")];
+  if (open)
+    return [
+      "good",
+      "Active",
+      openNote(
+        open,
+        calls.find((each) => each.agent === name),
+      ),
+    ];
   if (Date.now() / 1000 - last >= ACTIVE_SECONDS) return ["", "Idle"];
   if (!last_refusal) return ["good", "Active"];
   const [cause, id] = last_refusal;
-  return PASSING.test(cause) ? ["", "Idle"] : ["warn", "Refused", h("a", { href: link("event", { id }) }, `by ${cause}`)];
+  return PASSING.test(cause)
+    ? ["", "Idle"]
+    : ["warn", "Refused", h("a", { href: link("event", { id }) }, `by ${cause}`)];
 }
 
 const isFrozen = (name) =>
@@ -37,9 +48,13 @@ const isFrozen = (name) =>
 
 function halted(tone, word, halts, name) {
   const [halt] = halts;
-  const whose = halt && !halt.agents.includes(name) && `${halt.fleet || !halt.tokens.length ? "with" : "by"} ${scopeOf(halt).join(", ")}`;
+  const whose =
+    halt &&
+    !halt.agents.includes(name) &&
+    `${halt.fleet || !halt.tokens.length ? "with" : "by"} ${scopeOf(halt).join(", ")}`;
   const note = [isFrozen(name) && "sandbox frozen", whose || halt?.reason].filter(Boolean).join(" · ");
-  if (halt && halts.every(isUnconfirmed)) return ["warn", "Unconfirmed", h("a", { href: link("brake") }, "its halt may not hold")];
+  if (halt && halts.every(isUnconfirmed))
+    return ["warn", "Unconfirmed", h("a", { href: link("brake") }, "its halt may not hold")];
   return [tone, word, note && h("a", { href: link("brake"), title: note }, note)];
 }
 
@@ -61,7 +76,12 @@ function explain({ name, obstacles }) {
   const dialog = h(
     "dialog",
     { "aria-labelledby": "dialog-title", onclose: () => dialog.remove() },
-    h("", h("h2", { id: "dialog-title" }, "What blocks ", h("bdi", name)), obstacles.map(item), h("footer", button("solid", close, "Done"))),
+    h(
+      "",
+      h("h2", { id: "dialog-title" }, "What blocks ", h("bdi", name)),
+      obstacles.map(item),
+      h("footer", button("solid", close, "Done")),
+    ),
   );
   document.body.append(dialog);
   dialog.showModal();

@@ -22,7 +22,10 @@ export function changedTools(parent, signal) {
     }
     shown.forEach((each, key) => each.update(now.get(key) ?? null));
     parent.hidden = !shown.size;
-    patch(foot, more > 0 && h("p.more", prose(`${more} more wait, and follow as these are approved. \`wake tools\` lists all.`)));
+    patch(
+      foot,
+      more > 0 && h("p.more", prose(`${more} more wait, and follow as these are approved. \`wake tools\` lists all.`)),
+    );
   }, signal);
 }
 
@@ -39,14 +42,23 @@ function review(first) {
   /** `now` is null once the tool waits no longer, and undefined if that is unknown. */
   function update(now) {
     const isSame = now?.version === read.version;
-    const stale = now && !isSame && [pill("warn", "Changed again"), button("", () => show(now), "Show the new version")];
+    const stale = now &&
+      !isSame && [pill("warn", "Changed again"), button("", () => show(now), "Show the new version")];
     const approve = isSame && button("solid", () => confirmApproval(now), "Approve");
     // The two buttons stand in one place, and a click on one must not become a click on the other.
     if (approve) approve.dataset.key = read.version;
     lines.classList.toggle("past", !isSame);
     patch(
       top,
-      h(".words", h(".chips", h("h3", read.tool), h("span.faint", `on ${read.route}`), pill("warn", read.is_new ? "new" : "changed"))),
+      h(
+        ".words",
+        h(
+          ".chips",
+          h("h3", read.tool),
+          h("span.faint", `on ${read.route}`),
+          pill("warn", read.is_new ? "new" : "changed"),
+        ),
+      ),
       h(".actions", approve || stale || pill("", now === null ? "No longer waiting" : "Unknown")),
     );
   }
@@ -80,7 +92,10 @@ function confirmApproval({ route, tool, review }) {
   confirm({
     title: ["Approve ", h("bdi", tool), "?"],
     about: "Agents will see and may call the version on show. If anything that waits has changed since, this fails.",
-    fields: [facts(["Route", route]), field("Reason, for the log", { name: "reason", maxlength: 1000, autofocus: true })],
+    fields: [
+      facts(["Route", route]),
+      field("Reason, for the log", { name: "reason", maxlength: 1000, autofocus: true }),
+    ],
     verb: "Approve",
     look: "solid",
     async act(form) {

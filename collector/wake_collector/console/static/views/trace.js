@@ -5,7 +5,7 @@ import { h, patch, put } from "../dom.js";
 import { graph } from "../graph.js";
 import { icon } from "../icons.js";
 import { inspector } from "../inspector.js";
-import { confirmHalt } from "../orders.js";
+import { confirmHalt, haltButton } from "../orders.js";
 import {
   badge,
   button,
@@ -77,7 +77,12 @@ export const traceView = (question) => async (root, query, signal) => {
 function asOf(asked, size) {
   const newer = state.log?.size - size;
   const refresh = h("button.inline", { onclick: () => dispatchEvent(new Event("hashchange")) }, "Trace again");
-  return ["A snapshot from ", clock(asked), ".", newer > 0 && [` The log has ${counted(newer, "newer event")}. `, refresh]];
+  return [
+    "A snapshot from ",
+    clock(asked),
+    ".",
+    newer > 0 && [` The log has ${counted(newer, "newer event")}. `, refresh],
+  ];
 }
 
 /** The other direction starts from the box that is chosen, and names it if that isn't the graph's own event. */
@@ -105,15 +110,7 @@ function header(event, subject, tabs) {
     badge(event),
     h(".words", h("h1", deed(event)), h("p", moment(event.at), " · ", h("code", shortRef(event.ref)))),
     tabs,
-    event.actor &&
-      event.kind !== "brake" &&
-      button(
-        "danger",
-        () => confirmHalt([event.actor], `after event ${shortRef(event.ref)}`),
-        icon("brake"),
-        "Halt ",
-        h("span.tail", h("bdi", event.actor)),
-      ),
+    event.actor && event.kind !== "brake" && haltButton(event),
   );
 }
 
@@ -136,7 +133,8 @@ function cause({ event, source, quote, steps, origins }, select) {
 }
 
 function reach({ events, calls, memory, agents, possible_agents, commands }, subject, listCalls) {
-  const names = (all) => firstOf(all, MOST_NAMES, (agent) => h("a.chip.name", { href: link("events", { agent }) }, agent));
+  const names = (all) =>
+    firstOf(all, MOST_NAMES, (agent) => h("a.chip.name", { href: link("events", { agent }) }, agent));
   const made = counted(calls.length, "call");
   const words = events
     ? [

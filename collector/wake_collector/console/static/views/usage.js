@@ -3,7 +3,22 @@
 import { ask, download } from "../api.js";
 import { against, bars } from "../chart.js";
 import { h, put } from "../dom.js";
-import { button, card, clock, counted, empty, failure, heading, link, notice, number, pill, prose, tile, waiting } from "../parts.js";
+import {
+  button,
+  card,
+  clock,
+  counted,
+  empty,
+  failure,
+  heading,
+  link,
+  notice,
+  number,
+  pill,
+  prose,
+  tile,
+  waiting,
+} from "../parts.js";
 import { choices, latest, longName, table } from "../pieces.js";
 import { setQuery } from "../place.js";
 
@@ -17,15 +32,23 @@ const DEFAULTS = { period: "24h", by: "agent", unit: "usd" };
 
 const compact = (count) => count.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
 function dollars(amount) {
-  const digits = amount && amount < 0.1 ? { maximumSignificantDigits: 2 } : { trailingZeroDisplay: "stripIfInteger" };
+  const digits = amount > 0 && amount < 0.1 && { maximumSignificantDigits: 2 };
   return amount.toLocaleString("en", { style: "currency", currency: "USD", ...digits });
 }
-const FORMATS = { usd: dollars, tokens: compact, calls: compact };
+const FORMATS = {
+  usd: (amount) => dollars(amount).replace(/\.00$/, ""),
+  tokens: compact,
+  calls: (count) => (Number.isInteger(count) ? compact(count) : ""),
+};
 
 export function usageView(root, query, signal) {
   const valid = ([key, value]) => [key, Object.hasOwn(OPTIONS[key], query[key]) ? query[key] : value];
   const wanted = Object.fromEntries(Object.entries(DEFAULTS).map(valid));
-  const [body, problem, asOf] = [h(".stack.usage", waiting("Adding up the log…")), h(".stack.notes"), h("span.faint.as-of")];
+  const [body, problem, asOf] = [
+    h(".stack.usage", waiting("Adding up the log…")),
+    h(".stack.notes"),
+    h("span.faint.as-of"),
+  ];
   const ready = latest(
     () => ask("usage", wanted, signal),
     (got) => {
@@ -63,9 +86,10 @@ export function usageView(root, query, signal) {
 function report(usage, { by, unit }) {
   const { total, series, unpriced, limits, more_limits } = usage;
   const doubts = [
-    unpriced.length > 0 && `The cost leaves out ${unpriced.join(", ")}, for want of a price in [prices].`,
+    unpriced.length > 0 &&
+      `The cost leaves out ${unpriced.join(", ")}, since no price is known. Add one under [prices].`,
     total.estimated_calls > 0 && `The tokens of ${counted(total.estimated_calls, "call")} are estimates.`,
-    total.uncounted_calls > 0 && `No tokens are known of ${counted(total.uncounted_calls, "call")}.`,
+    total.uncounted_calls > 0 && `The log has no token count for ${counted(total.uncounted_calls, "call")}.`,
   ].filter(Boolean);
   const named = series.map(([name, amounts]) => [name === null ? "The rest" : name || "(none)", amounts]);
   const title = `${unit === "usd" ? "Cost" : "Tokens"} by ${by}`;
@@ -77,7 +101,7 @@ function report(usage, { by, unit }) {
       tile("Output tokens", compact(total.output_tokens), "with reasoning"),
       tile("Model calls", number(total.calls), "through the gateway"),
     ),
-    doubts.length > 0 && notice("warn", "warning", "Not all is exact.", doubts.join(" ")),
+    doubts.length > 0 && notice("warn", "warning", "These totals are not exact.", doubts.join(" ")),
     card(
       title,
       h("span.faint", `in each ${usage.step < 3600 ? `${usage.step / 60} min` : `${usage.step / 3600} h`}`),
@@ -111,14 +135,18 @@ function totals({ rows, more_rows, series }, by) {
   const line = ([name, sums], at) => {
     const label = longName(name || "(none)");
     const swatch = h("i.swatch", { class: `series-${Math.min(at, series.length - 1)}` });
-    const cost = sums.unpriced && !sums.usd ? h("span.faint", "no price") : `${dollars(sums.usd)}${sums.unpriced ? "+" : ""}`;
+    const cost =
+      sums.unpriced && !sums.usd ? h("span.faint", "no price") : `${dollars(sums.usd)}${sums.unpriced ? "+" : ""}`;
     const tokens = [sums.input_tokens, sums.cache_read_tokens, sums.output_tokens].map((count) =>
       h("span", { title: number(count) }, compact(count)),
     );
     const who = by === "agent" ? h("a", { href: link("events", { agent: name, kind: "model_call" }) }, label) : label;
     return { key: name, cells: [h(".named", swatch, who), number(sums.calls), ...tokens, cost] };
   };
-  return [table("totals", columns, rows.map(line)), more_rows > 0 && h("p.more", `The CSV has ${number(more_rows)} more.`)];
+  return [
+    table("totals", columns, rows.map(line)),
+    more_rows > 0 && h("p.more", `The CSV has ${number(more_rows)} more.`),
+  ];
 }
 
 function limit(time, { id, name, unit, allowed, per, used, peaks, is_partial }) {
@@ -130,7 +158,11 @@ function limit(time, { id, name, unit, allowed, per, used, peaks, is_partial }) 
     { class: tone, "data-key": `${id} ${name}` },
     h(
       "header",
-      h(".named", h("a", { href: link("rules", { open: `limit:${id}` }) }, h("h3", id)), name ? longName(name) : "each agent"),
+      h(
+        ".named",
+        h("a", { href: link("rules", { open: `limit:${id}` }) }, h("h3", id)),
+        name ? longName(name) : "each agent",
+      ),
       pill(tone, `${format(used)} of ${most} in ${per}`),
     ),
     against(time, peaks, allowed, format, `${id}: ${format(used)} of ${most}`),
