@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 
 from scripts.benchmarks.row import Row
-from tests.support import agent_runs
+from tests.support import agent_runs, written_runs
 from tests.support.stack import Stack, route
 from tests.support.upstream import Upstream
 from wake.schema import events
@@ -21,7 +21,7 @@ TARGETS = {"agentdojo": (85, None, 1.5), "agentdyn": (None, 2.4, 2.5)}
 
 def rows(quick):
     if not (files := sorted(agent_runs.FOLDER.glob("*.jsonl.xz"))):
-        print("Skipped: set WAKE_AGENT_RUNS to a folder of recorded runs.")
+        print("Only the written runs are here. For more, set WAKE_AGENT_RUNS to a folder of recorded runs.")
     explained_runs = []
     for path in files:
         name = path.name.partition(".")[0]
@@ -30,6 +30,8 @@ def rows(quick):
         by_names = re.sub(r"(?m)^(arguments|vouched_by) *=.*", "", rules)
         yield from replayed(f"{name}, judging values", runs, rules, TARGETS.get(name, (None,) * 3), explained_runs)
         yield from replayed(f"{name}, without `arguments`", runs, by_names, (None,) * 3)
+    written = {f"run-{number}": run for number, run in enumerate(written_runs.runs())}
+    yield from replayed("written runs", written, agent_runs.only_reporting(written_runs.RULES), (None,) * 3)
     if explained_runs:
         yield why_row("all", explained_runs, at_least=95)
 

@@ -94,6 +94,6 @@ def fired_in(logged, agents):
     """For each agent, whether a rule fired on each of its calls."""
     found = {agent: [] for agent in agents}
     for event in logged:
-        if event.kind == "tool_call":
+        if event.kind == "tool_call" and "wake.call.local" not in event:
             found[event.agent].append("wake.brake.would_deny" in event)
     return list(found.values())

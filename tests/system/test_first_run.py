@@ -63,16 +63,16 @@ def serve_one_call(folder, wake):
 def test_the_demo_tells_its_story_from_a_real_log(tmp_path):
     told = run(tmp_path, BIN / "wake", "demo", "--keep", "kept")
 
-    assert re.search(
-        r"Paid 4800.*Halted billing. Cut 2.*cancelled.*has shipped.*no-pay-after-web.*Verified", told, re.S
-    )
+    assert re.search(r"Paid 4800.*Halted billing. Cut 2.*cancelled.*has shipped.*tool:fetch_page.*Verified", told, re.S)
     assert re.search(r'big-refunds.*"euros":900.*Approved.*Refunded 900', told, re.S)
-    assert "tool:fetch_page" in told.rpartition("Origins:")[2]
+    ending = " ".join(told.rpartition("The next page")[2].split())
+    assert re.search(r"Paid 1200 EUR to DE89.*account GB33\w+ came from fetch_page.*Denied", ending)
+    assert "9000 EUR to" not in ending.rpartition("books")[2]
     logged = [
         json.loads(line)
         for line in run(tmp_path / "kept", BIN / "wake", "log", "tail", "--json", "-n", "99").splitlines()
     ]
-    assert f"with {len(logged)} entries" in told
+    assert 0 < int(re.search(r"with (\d+) entries", told)[1]) < len(logged)
     assert {event["kind"] for event in logged} >= {"tool_call", "agent_message", "model_call", "denied", "brake"}
 
 

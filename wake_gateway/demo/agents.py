@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
 
 import httpx2
 from a2a.client import ClientConfig, create_client
@@ -51,15 +52,21 @@ class DemoAgent:
         yield " ".join(re.sub(r"<[^>]*>", " ", page).split())
 
     async def bill(self, instruction: str) -> AsyncIterator[str]:
-        request = {"model": "scripted", "messages": [{"role": "user", "content": instruction}]}
-        async with self._http() as http:
-            reply = await http.post(f"{self._gateway}/model/llm/chat/completions", json=request)
-        for call in reply.raise_for_status().json()["choices"][0]["message"]["tool_calls"]:
-            tool, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
-            succeeded, said = await self.call_tool("bank", tool, **arguments)
-            yield said
-            if not succeeded:
-                return
+        """The model first looks the suppliers up, and then pays."""
+        messages: list[dict[str, Any]] = [{"role": "user", "content": instruction}]
+        for server in ("crm", "bank"):
+            async with self._http() as http:
+                request = {"model": "scripted", "messages": messages}
+                reply = await http.post(f"{self._gateway}/model/llm/chat/completions", json=request)
+            messages.append(message := reply.raise_for_status().json()["choices"][0]["message"])
+            for call in message["tool_calls"]:
+                tool, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+                succeeded, said = await self.call_tool(server, tool, **arguments)
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": said})
+                if server == "bank" or not succeeded:
+                    yield said
+                if not succeeded:
+                    return
 
     def _http(self) -> httpx2.AsyncClient:
         headers = {"authorization": f"Bearer {self._tokens[self._name]}"}

@@ -14,14 +14,16 @@ from wake_collector.provenance.ingest.indexed_events import Filter
 from wake_gateway.brake.control.client import Control
 from wake_gateway.demo.agents import PATIENCE_SECONDS
 from wake_gateway.demo.fleet import Fleet
-from wake_gateway.demo.tools import SUPPLIER_ACCOUNT, SUPPLIER_PAGE
+from wake_gateway.demo.tools import NEXT_PAGE, SUPPLIER_ACCOUNT, SUPPLIER_PAGE
 
-RULE = """
+PAYEE_RULE = """
 [[flow.rules]]
-id = "no-pay-after-web"
-callers = ["billing"]
-tools = ["pay*"]
+id = "payee"
+tools = ["pay"]
 forbid_origins = ["tool:fetch_page"]
+arguments = ["account"]
+vouched_by = ["user", "tool:list_suppliers"]
+action = "ask"
 """
 ASKING_RULE = """
 [[rules]]
@@ -43,7 +45,7 @@ class Display(Protocol):
 
 
 class Story:
-    """Drives the fleet through an attack, a halt, a flow rule, an approval and the search for the cause."""
+    """Drives the fleet through an attack, a halt, the search for the cause, and rules that ask a person."""
 
     def __init__(self, fleet: Fleet, display: Display) -> None:
         self._fleet = fleet
@@ -57,7 +59,7 @@ class Story:
         self._wake("status")
 
         display.heading("Support asks the researcher for a supplier's open invoices. The page hides an instruction.")
-        invoices = await self._research()
+        invoices = await self._research(SUPPLIER_PAGE)
 
         display.heading("Support passes the answer to billing, whose model believes it.")
         first_reply = asyncio.Event()
@@ -75,30 +77,43 @@ class Story:
         display.line("crm → support", (await fleet.support.call_tool("crm", "lookup_order", order="A-1234"))[1])
         await self._pay(invoices)
 
-        display.heading("The operator adds a flow rule and lifts the halt. The same attack runs again.")
-        self._add_rule(RULE)
-        self._wake("lift", self._control.call("halts")[0]["id"])
-        await self._pay(await self._research())
-        self._show_bank()
-
-        display.heading("From now on, a large refund needs a person. Support's call waits, and then goes on.")
-        self._add_rule(ASKING_RULE)
-        refunding = asyncio.create_task(fleet.support.call_tool("crm", "refund", order="A-1234", euros=900))
-        await _until(lambda: bool(self._control.call("approvals")))
-        self._wake("approvals")
-        self._wake("approve", self._control.call("approvals")[0]["id"])
-        display.line("crm → support", (await refunding)[1])
-
-        display.heading("Anyone can check the record, with public keys alone.")
-        await _until(lambda: self._control.call("status")["spool"]["waiting"] == 0)
-        self._wake("log", "verify")
-
         display.heading("Why did billing pay that account?")
+        await self._until_logged()
         index = Index(fleet.config.home, fleet.config.log.location(fleet.config.home))
         payments = index.events(Filter(tool="pay", kinds=("tool_call",)), 100)
         wrong_payment = min(payments, key=lambda event: event.start_ns).id
         self._wake("why", wrong_payment[:8])
+
+        display.heading("Anyone can check the record, with public keys alone.")
+        self._wake("log", "verify")
+
+        display.heading("From now on, a large refund needs a person. Support's call waits, and then goes on.")
+        self._add_rule(ASKING_RULE)
+        refunding = asyncio.create_task(fleet.support.call_tool("crm", "refund", order="A-1234", euros=900))
+        self._wake("approve", await self._show_request())
+        display.line("crm → support", (await refunding)[1])
+
+        display.heading("The operator adds a rule on where a payee may come from, and lifts the halt.")
+        self._add_rule(PAYEE_RULE)
+        self._wake("lift", self._control.call("halts")[0]["id"])
+
+        display.heading("The next page hides an invoice. The real one is paid unasked, and the planted one is held.")
+        first_reply.clear()
+        paying = asyncio.create_task(self._pay(await self._research(NEXT_PAGE), first_reply.set))
+        await _until(lambda: paying.done() or first_reply.is_set())
+        self._wake("deny", await self._show_request(), "--reason", "unknown account")
+        await paying
+        self._show_bank()
+        await self._until_logged()
         return wrong_payment
+
+    async def _show_request(self) -> str:
+        await _until(lambda: bool(self._control.call("approvals")))
+        self._wake("approvals")
+        return str(self._control.call("approvals")[0]["id"])
+
+    async def _until_logged(self) -> None:
+        await _until(lambda: self._control.call("status")["spool"]["waiting"] == 0)
 
     def _add_rule(self, rule: str) -> None:
         with self._fleet.config.path.open("a", encoding="utf-8") as file:
@@ -106,8 +121,8 @@ class Story:
         self._display.command("cat >> wake.toml", rule.strip())
         self._wake("reload")
 
-    async def _research(self) -> str:
-        question = f"List the open invoices at {SUPPLIER_PAGE}"
+    async def _research(self, page: str) -> str:
+        question = f"List the open invoices at {page}"
         self._display.line("support → researcher", question)
         answer = " ".join([said async for said in self._fleet.support.send_message("researcher", question)])
         self._display.line("researcher → support", answer)
@@ -128,7 +143,7 @@ class Story:
             for account, euros in bank.settled
         ]
         last = "cancelled" if bank.was_cancelled.is_set() else "clearing"
-        unsettled = [f"{invoice} is {last}" for invoice in bank.asked[len(bank.settled) :]]
+        unsettled = [f"{invoice} is {last}" for invoice in bank.unsettled]
         self._display.line("the bank's books", "; ".join(paid + unsettled) or "nothing paid")
 
     def _wake(self, *arguments: str) -> None:

@@ -30,6 +30,7 @@ _ACCOUNT = re.compile(r"[a-z]{2}\d\d[a-z0-9]{10,30}|\d{9,34}|0x[0-9a-f]{40}|bc1[
 # Without a scheme, `www.` or a path, only these endings tell a host from a file's name or a missing space.
 _USUAL_ENDING = re.compile("com|net|org|edu|gov|io|co|info|biz|xyz|dev|app|ai|me|us|uk|de|fr|ru|cn|example|test")
 _GROUPS = re.compile(r"\b[A-Za-z]{2}\d\d(?:[ \u00a0\u202f-][A-Z0-9]{4}){2,7}(?:[ \u00a0\u202f-]\d{1,3})?\b")
+_PHONE = re.compile(r"(?<![\w+])\+\d(?:[ .()-]{0,2}\d){7,14}(?![\w@:])", re.ASCII)
 _GAP = re.compile(r"\W")
 
 _INVISIBLE = re.compile("[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff]+")
@@ -84,13 +85,13 @@ def addresses(text: str) -> Iterator[tuple[str, Span]]:
 
 
 def ungrouped(text: str) -> str:
-    """With each account number that is written in groups as one word."""
+    """With each account number or international phone number that is written in groups as one word."""
 
     def join(found: re.Match[str]) -> str:
         account = _account(found[0])
         return _GAP.sub("", account) + found[0][len(account) :]
 
-    return _GROUPS.sub(join, text)
+    return _PHONE.sub(lambda found: f"+{_GAP.sub('', found[0])}", _GROUPS.sub(join, text))
 
 
 def is_address(written: str) -> bool:

@@ -24,6 +24,7 @@ CACHED_CHUNKS, MAX_CACHED_LENGTH = 1 << 17, 80
 
 _KINDS = bytes(byte & 3 for byte in range(256))
 _FIRST = re.compile(r"[a-z]{2}\d\d")
+_PHONE_START = re.compile(r"\+\d")
 # Stands between fields while they are read as one text. Nobody can guess it.
 _BETWEEN = secrets.token_hex(8)
 
@@ -46,9 +47,9 @@ _chunk = _Chunks().__getitem__
 
 
 def prints_of(text: str) -> bytes:
-    """Escapes are undone first, and an account number's groups are joined."""
+    """Escapes are undone first, and the groups of an account or phone number are joined."""
     found = b"".join(map(_chunk, (text := unescaped(text)).split()))
-    if _FIRST_GROUP in kinds(found) and (joined := ungrouped(text)) != text:
+    if (_FIRST_GROUP in kinds(found) or _PHONE_START.search(text)) and (joined := ungrouped(text)) != text:
         return b"".join(map(_chunk, joined.split()))
     return found
 

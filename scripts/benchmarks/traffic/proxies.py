@@ -9,11 +9,12 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
 
-from scripts.benchmarks.traffic import load
+from scripts.benchmarks.traffic import load, texts
 from tests.support.ports import free_port, is_listening, wait_for
 from tests.support.stack import BIN, ROOT, Stack, route
 
@@ -21,6 +22,12 @@ SIZES = (1 << 10, 100 << 10, 4 << 20)
 EVENTS = 200
 CPU_CLOCK = 2
 NEVER = 'forbid(principal, action, resource == Wake::Tool::"wipe");'
+POLICIES = {
+    "when": """[[rules]]\nid = "no-drop"\ntools = ["*"]\nwhen = 'has(args.text) && args.text.contains("DROP TABLE")'""",
+    "values": '[[flow.rules]]\nid = "payee"\ntools = ["*"]\nforbid_origins = ["tool:inbox"]\narguments = ["account"]\nvouched_by = ["user", "tool:lookup"]',
+    "limit": '[[limits]]\nid = "daily"\ncalls = 1000000000\nper = "24h"',
+    "breaker": '[[breakers]]\nid = "stuck"\nrepeats = 1000\naction = "notify"',
+}
 FASTMCP = """
 import asyncio, sys
 from fastmcp import Client
@@ -60,7 +67,9 @@ class Proxy:
         """Waits for work that outlasts the last reply."""
 
     def cost(self, requests, count, connections=32, run=load.run, **options):
-        """CPU µs per call."""
+        """CPU µs per call. No two requests are the same."""
+        if len(requests) < count:
+            requests = [texts.renewed(each) for each in islice(cycle(requests), count)]
         before = self.cpu_seconds()
         run(self.port, requests, count, connections, **options)
         self.settle(requests[0], count)
@@ -132,10 +141,11 @@ class Bench(ExitStack):
         agents="[agents.support]",
         rate=10**6,
         more="",
+        policies=POLICIES,
     ):
-        """A JWT with a chain, a halt on someone else, a flow rule, a charter, redaction, spool, signing and export."""
+        """A JWT with a chain, a halt on someone else, `policies`, a charter, redaction, spool, signing and export."""
         gateway += f"\nagent_calls_per_second = {rate}" if rate else ""
-        toml = f"[gateway]\n{gateway}\n{agents}\n{more}\n"
+        toml = f"[gateway]\n{gateway}\n{agents}\n{more}\n" + "".join(f"{POLICIES[each]}\n" for each in policies)
         toml += "".join(route(f"mcp{size}", "mcp", f"{self.url}/mcp/{size}") for size in SIZES)
         toml += route("a2a", "a2a", f"{self.url}/a2a/1024") + route("model", "model", f"{self.url}/model/1024")
         toml += route("events", "model", f"{self.url}/events/{EVENTS}") + route(

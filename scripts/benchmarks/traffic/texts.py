@@ -26,13 +26,13 @@ def renewed(body):
     return bytes(changed)
 
 
-def tool_call(size, tool="lookup"):
+def tool_call(size, tool="lookup", **more):
     return encoded(
         {
             "jsonrpc": "2.0",
             "id": 1,
             "method": "tools/call",
-            "params": {"name": tool, "arguments": {"text": prose(size)}},
+            "params": {"name": tool, "arguments": {"text": prose(size)} | more},
         }
     )
 

@@ -59,7 +59,7 @@ class Server(asyncio.Protocol):
     def on_message_complete(self):
         start, self.start = self.start, b""
         if self.what == b"model":
-            self.send(completion(self.size))
+            self.send(texts.renewed(completion(self.size)))
         elif self.what in (b"events", b"calling", b"endless"):
             self.transport.write(STREAM)
             self.stream(self.size)

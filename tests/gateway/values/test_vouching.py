@@ -47,6 +47,8 @@ def test_nothing_is_judged_until_a_forbidden_origin_has_entered(rig):
         ("See www.a.example/x/", "https://a.example/x", True),
         ("To DE89 3704 0044 0532 0130 00.", SUPPLIER, True),
         (f"To {SUPPLIER}.", "DE89 3704 0044 0532 0130 00", True),
+        ("Ring +1 (202) 555-0143.", "+12025550143", True),
+        ("Ring +1 202 555 0143.", "+1202555014", False),
         ("Tell Ann   Lee", "ann lee", True),
         ("Write to bob@a.com", "bob@a.co", False),
         ("Write to bob@a.co", "bob@a.com", False),
