@@ -202,3 +202,12 @@ def test_text_is_credited_wherever_it_lies_in_a_huge_result(history, monkeypatch
     page = f"{'word ' * lead}The merger closes on Friday at noon sharp, they say. {'more ' * 300}"
     read, sent = play(history, "Help me.", ("read", {}, page), ("send", {"text": page[5 * lead :][:51]}, "ok"))
     assert ranked(history, sent) == [(id_of(read), "text")]
+
+
+def test_the_source_of_the_end_of_a_huge_call_is_found(history, monkeypatch):
+    for name in ("MAX_SEARCHED", "HUGE_TEXT_START"):
+        monkeypatch.setattr(f"wake_collector.provenance.query.why.{name}", 1000)
+    read, sent = play(
+        history, "", ("read", {}, PRIVATE), ("send", {"text": "word " * 500 + PRIVATE}, "ok"), model=False
+    )
+    assert [source for source, _ in ranked(history, sent)] == [id_of(read)]

@@ -20,12 +20,14 @@ from wake_collector.provenance.ingest.segment_store import SegmentStore
 from wake_collector.provenance.query.forbidden import forbidden_edges, forbidden_origins
 from wake_collector.provenance.query.graph import Edge, Walk, walk
 from wake_collector.provenance.query.inputs import Input, InputReader
-from wake_collector.provenance.query.sources import Source, rank_sources, sentence_asking_for
+from wake_collector.provenance.query.sources import MAX_SEARCHED, Source, rank_sources, sentence_asking_for
 
 # This many of the nearest declared edges get a quotation. A derived edge always has its own.
 MAX_QUOTED = 500
 # Sources are sought in this many of the nearest events that only leads reach.
 MAX_POSSIBLE_SOURCES = 200
+# How much of an event's own text is ranked against its inputs, if it has more than MAX_SEARCHED.
+HUGE_TEXT_START = 256 << 10
 
 _OUTSIDE = ("tool:", "memory:")
 _CALLS = (events.TOOL_CALL, events.DENIED)
@@ -84,7 +86,7 @@ def why(database: sqlite3.Connection, event: IndexedEvent) -> Why:
     own_result = event.index if event.kind == events.TOOL_CALL else None
     entrances = [each for each in _entrances(database, list(known)) if each.event != own_result]
     inputs = _inputs(steps, found, known, entrances)
-    sources = _sources(steps, event, inputs)
+    sources = _sources(steps, event, inputs, edges)
     entrances = _with_local_calls(entrances, inputs, sources)
     forbidden = list(_forbidden(event, [each for each in entrances if each.event in sure], sources))
     origins = {each.origin for each in entrances if each.event in sure} | _shared_origins(edges, entrances, sure)
@@ -192,11 +194,15 @@ def _inputs(
     return inputs + [each for at in possible for each in reader.inputs(known[at], sure=False)]
 
 
-def _sources(steps: StepStore, event: IndexedEvent, inputs: Sequence[Input]) -> list[Source]:
+def _sources(steps: StepStore, event: IndexedEvent, inputs: Sequence[Input], edges: Sequence[Edge]) -> list[Source]:
     """For a model call, those of the tool calls that it asked for, and then those of its context."""
     segments, at = steps.segments, event.index
     tool = event.name if event.kind in _CALLS else ""
-    said = Segment(REQUEST, segments.whole(at) or segments.received(at), name=tool)
+    text = segments.whole(at) or segments.received(at)
+    if len(text) > MAX_SEARCHED:
+        # The edges already quote what was carried into the rest of it.
+        text = "\n".join([text[:HUGE_TEXT_START], *(edge.quote for edge in edges if edge.child == at)])
+    said = Segment(REQUEST, text, name=tool)
     sources = rank_sources(said, [each for each in inputs if each.event != at], segments.fingerprints)
     if event.kind == events.MODEL_CALL and event.from_gateway and (asked := steps.requests(at)):
         calls = Segment(REQUEST, "\n".join(each.text for each in asked), name=" ".join(each.name for each in asked))

@@ -224,7 +224,7 @@ function source({ argument, value, origin, event, reason }, isEager, viewSignal)
       done.abort();
       put(
         passage,
-        h("p", h("a", { href: link("event", { id: found.row.ref }) }, deed(found.row)), " ", ago(found.row.at)),
+        h("p", h("a", { href: link("event", { id: found.row.ref, mark: value }) }, deed(found.row)), " ", ago(found.row.at)),
         found.missing ? h("p.faint", prose(found.missing)) : h("blockquote.quoted", textView(found.text, found.marks)),
       );
     }, signal);
