@@ -125,9 +125,9 @@ def test_an_unknown_name_is_refused_in_the_dialogs_own_terms(page, dialog, stack
 @pytest.mark.parametrize("width", [1280])
 def test_a_halt_that_an_sdk_did_not_confirm_says_so_wherever_it_is_shown(page, dialog, stack):
     call(stack, "sleeper")
+    go(page, "findings")
     with stack.client("sleeper") as client:
         client.get(f"{stack.rules_url}/v1/rules", params={"agent": "sleeper", "process": "sleepy"}).raise_for_status()
-    go(page, "findings")
     halt_by_name(page, "sleeper")
     expect(dialog).to_contain_text(re.compile("NOT confirmed.*sleepy"))
     press(dialog, "Done")

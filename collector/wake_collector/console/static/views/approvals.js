@@ -8,6 +8,7 @@ import {
   ago,
   button,
   card,
+  clock,
   deed,
   empty,
   facts,
@@ -224,7 +225,7 @@ function source({ argument, value, origin, event, reason }, isEager, viewSignal)
       done.abort();
       put(
         passage,
-        h("p", h("a", { href: link("event", { id: found.row.ref, mark: value }) }, deed(found.row)), " ", ago(found.row.at)),
+        h("p", h("a", { href: link("event", { id: found.row.ref, mark: value }) }, deed(found.row)), " ", clock(found.row.at)),
         found.missing ? h("p.faint", prose(found.missing)) : h("blockquote.quoted", textView(found.text, found.marks)),
       );
     }, signal);
@@ -240,7 +241,7 @@ function source({ argument, value, origin, event, reason }, isEager, viewSignal)
       h("code.strong", value),
       origin ? originChip(origin) : pill("warn", "no source"),
     ),
-    h("p", reason),
+    !event && h("p", reason),
     passage,
   );
 }
