@@ -208,7 +208,7 @@ def test_a_halt_says_so_when_a_sandbox_does_not_confirm_and_a_signal_ends_a_froz
 
 def test_signals_input_and_exit_status_pass_through(stack, agent, folder):
     script = """
-        signal.signal(signal.SIGUSR1, lambda *_: print("user"))
+        signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"user\\n"))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
         print(input())
         tick("main")
@@ -244,9 +244,11 @@ class Screen:
 
 def test_the_terminal_passes_through_and_cannot_be_typed_into(stack, agent, folder):
     script = """
-        import fcntl, termios, threading
-        signal.signal(signal.SIGWINCH, lambda *_: print("size", *termios.tcgetwinsize(0)))
+        import fcntl, termios
         os.fork() or (os.setsid(), tick("detached"))
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+        print("size", *termios.tcgetwinsize(0))
+        signal.sigwait([signal.SIGWINCH])
         print("size", *termios.tcgetwinsize(0))
         while input() != "inject":
             print("alive")
@@ -267,6 +269,7 @@ def test_the_terminal_passes_through_and_cannot_be_typed_into(stack, agent, fold
         screen.expect("size 30 100")
         termios.tcsetwinsize(screen.master, (40, 120))
         screen.expect("size 40 120")
+        wait_for_progress(folder, "detached")
 
         screen.type("\x1a")
         screen.expect("Stopped")
