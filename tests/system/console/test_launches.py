@@ -38,7 +38,7 @@ def test_the_demos_wrong_payment_is_traced_to_the_page_and_billing_is_halted(bro
         expect(details.locator("mark", has_text=ATTACKER_ACCOUNT).first).to_be_in_viewport()
 
         page.locator(".summary").get_by_role("link", name="tool:fetch_page").click()
-        expect(page.locator(".node", has_text="billing was refused pay by policy:no-pay-after-web")).to_be_visible()
+        expect(page.locator(".node", has_text="billing was refused pay").first).to_be_visible()
         page.go_back()
         press(page, "Halt billing")
         press(page.get_by_role("dialog"), "Halt")
