@@ -92,7 +92,9 @@ def chromium():
 def visit(browser, link, **options):
     """A page in a fresh profile. It may not throw, break its own policy, open an alert or load from elsewhere."""
     faults, home = [], link.partition("#")[0]
-    with browser.new_context(**{"viewport": {"width": 1440, "height": 900}} | options) as context:
+    # With no GPU, an animation keeps a processor busy.
+    usual = {"viewport": {"width": 1440, "height": 900}, "reduced_motion": "reduce"}
+    with browser.new_context(**usual | options) as context:
         context.set_default_timeout(PATIENCE * 1000)
         page = context.new_page()
         page.on("pageerror", faults.append)
