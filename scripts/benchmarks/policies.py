@@ -1,5 +1,6 @@
 """What each kind of policy adds to a call, and how fast `wake rules test` reads the log."""
 
+import secrets
 import time
 from functools import partial
 
@@ -24,11 +25,7 @@ def rows(quick):
                 f"1 KB tools/call under a {name} policy, CPU per call", each, "µs", without, "none", TARGETS.get(name)
             )
 
-        judged, paying = ruled["values"], texts.tool_call(1024, account="Acme")
-        for turns in (1, 10 if quick else 2000):
-            read_mail(judged, turns)
-            each, without = side_by_side(rounds, partial(cost, judged, paying), partial(cost, plain, paying))
-            yield Row(f"  with its values judged, after {turns:,} results", each, "µs", without, "none", at_most=1.25)
+        yield from judging(bench.wake(agents="", policies=()), bench.wake(agents="", policies=["values"]), rounds)
 
         (draft := bench.folder / "draft.toml").write_text(POLICIES["when"])
 
@@ -42,7 +39,42 @@ def rows(quick):
         yield Row("  less the command's start", calls / (whole - start), "events/s", at_least=20_000)
 
 
-def read_mail(wake, count):
-    """Gives the caller a forbidden origin."""
-    wake.cost([load.request("/mcp/mcp1024", texts.tool_call(0), wake.token)], 1, 1)
-    wake.cost([load.request("/mcp/mcp1024", texts.tool_call(1024, "inbox", account="Acme"), wake.token)], count, 1)
+def judging(plain, ruled, rounds):
+    """Each round is a new agent's, since its calls fill a tenth of what the brake keeps for one."""
+
+    def measure(wake, tool, is_suspect, is_new, turns=0):
+        token, body = wake.stack.token(f"agent-{secrets.token_hex(4)}"), texts.tool_call(1024, tool, account="Acme")
+        for earlier in ("suppliers", "inbox") if is_suspect else ():
+            wake.cost([load.request("/mcp/mcp1024", texts.tool_call(0, earlier), token)], 1, 1)
+        if turns:
+            ask_after(wake, token, turns)
+        if is_new:
+            return wake.cost([load.request("/mcp/mcp1024", body, token)], 1000)
+        return wake.cost([load.request("/mcp/same", body, token)] * 1000, 1000)
+
+    for name, *case in (
+        ("new text, from a tool that vouches", "suppliers", False, True),
+        ("judged after a forbidden result, with text seen before", "pay", True, False),
+        ("judged after a forbidden result, with new text", "pay", True, True),
+    ):
+        each, without = side_by_side(rounds, partial(measure, ruled, *case), partial(measure, plain, *case))
+        yield Row(f"  {name}", each, "µs", without, "none", at_most=1.25)
+    long, short = side_by_side(
+        min(rounds, 3), *(partial(measure, ruled, "pay", True, False, each) for each in (1000, 10))
+    )
+    yield Row("  judged in a conversation of 1,000 turns", long, "µs", short, "one of 10", at_most=1.25)
+
+
+def ask_after(wake, token, turns):
+    """A conversation whose user named the account. The model's reply holds it, so the calls that follow are its."""
+    said = [{"role": "user", "content": "Pay Acme."}]
+    for number in range(turns):
+        call = {"id": f"c{number}", "type": "function", "function": {"name": "Read", "arguments": "{}"}}
+        text = texts.renewed(texts.prose(1024).encode()).decode()
+        said += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": text},
+        ]
+    wake.cost(
+        [load.request("/model/model/chat/completions", texts.encoded({"model": "m-1", "messages": said}), token)], 1, 1
+    )

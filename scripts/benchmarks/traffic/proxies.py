@@ -24,7 +24,8 @@ CPU_CLOCK = 2
 NEVER = 'forbid(principal, action, resource == Wake::Tool::"wipe");'
 POLICIES = {
     "when": """[[rules]]\nid = "no-drop"\ntools = ["*"]\nwhen = 'has(args.text) && args.text.contains("DROP TABLE")'""",
-    "values": '[[flow.rules]]\nid = "payee"\ntools = ["*"]\nforbid_origins = ["tool:inbox"]\narguments = ["account"]\nvouched_by = ["user", "tool:lookup"]',
+    "values": '[[flow.rules]]\nid = "payee"\ntools = ["*"]\nforbid_origins = ["tool:inbox"]\n'
+    'arguments = ["account"]\nvouched_by = ["user", "tool:suppliers"]',
     "limit": '[[limits]]\nid = "daily"\ncalls = 1000000000\nper = "24h"',
     "breaker": '[[breakers]]\nid = "stuck"\nrepeats = 1000\naction = "notify"',
 }
@@ -147,6 +148,7 @@ class Bench(ExitStack):
         gateway += f"\nagent_calls_per_second = {rate}" if rate else ""
         toml = f"[gateway]\n{gateway}\n{agents}\n{more}\n" + "".join(f"{POLICIES[each]}\n" for each in policies)
         toml += "".join(route(f"mcp{size}", "mcp", f"{self.url}/mcp/{size}") for size in SIZES)
+        toml += route("same", "mcp", f"{self.url}/same/1024")
         toml += route("a2a", "a2a", f"{self.url}/a2a/1024") + route("model", "model", f"{self.url}/model/1024")
         toml += route("events", "model", f"{self.url}/events/{EVENTS}") + route(
             "endless", "model", f"{self.url}/endless/500"

@@ -71,7 +71,8 @@ class Server(asyncio.Protocol):
             self.transport.write(STREAM + chunk(answer + b"\nid: " + found[1]) + b"0\r\n\r\n")
         elif (method := find_method(start)[1]) in (b"tools/call", b"SendMessage"):
             # A breaker would stop an agent that got the same answer to the same call over and over.
-            result = texts.renewed(result_of(self.what, self.size))
+            result = result_of(self.what, self.size)
+            result = result if self.what == b"same" else texts.renewed(result)
             self.send(b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (found[1], result))
         else:
             answer = (

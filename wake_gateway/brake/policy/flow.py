@@ -41,6 +41,7 @@ class FlowRules:
         self._restrictive |= self._all & ~self._allowed.matching([EVERY])
         self._vouchers = PatternIndex([rule.vouchers for rule in rules])
         self.judging_values = sum(1 << place for place, rule in enumerate(rules) if rule.arguments is not None)
+        self.listed_by = lru_cache(CACHED_ORIGINS)(self._listed_by)
         self.judges = lru_cache(CACHED_ORIGINS)(self._judges)
         self.watches_local = watches_all or any(
             rule.allow_origins is not None or any(map(_may_name_local, rule.forbid_origins)) for rule in rules
@@ -63,7 +64,7 @@ class FlowRules:
         """Whether some verdict may depend on it."""
         return self.watches_all or self.violated_by(origin) != 0
 
-    def listed_by(self, origin: Origin) -> int:
+    def _listed_by(self, origin: Origin) -> int:
         """The rules whose `vouched_by` has it."""
         return self._vouchers.matching(_spellings(*origin, lineage)) if origin[1] != EVERY else 0
 

@@ -42,11 +42,17 @@ class Value:
         return list(dict.fromkeys(found))
 
     @cached_property
+    def unusual(self) -> str:
+        """The text without its plain words, which are most of it and hold no address or identifier."""
+        text = normal.ungrouped(unescaped(self.text)) if prints.may_have_groups(self.prints) else unescaped(self.text)
+        return " ".join([each for each in text.split() if len(each) > 15 or not (each[:-1].isalpha() or len(each) < 4)])
+
+    @cached_property
     def addresses(self) -> list["Value"]:
         """The URLs, email addresses and accounts in it, in disguise or not."""
         if IDENTIFIER not in prints.kinds(self.prints) and self.text.isascii():
             return []
-        text = unescaped(self.text)
+        text = self.unusual
         found = {each[slice(*span)]: None for each in (text, undisguised(text)) for _, span in normal.addresses(each)}
         return [self if written == self.text else Value(self.path, written, self) for written in found]
 

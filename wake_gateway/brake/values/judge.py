@@ -67,7 +67,7 @@ class Judge:
     """Judges values for one rule, against one conversation."""
 
     def __init__(self, vouchers: Vouchers, evidence: Evidence) -> None:
-        self._vouchers, self._evidence, self._of = vouchers, evidence, vouchers.of
+        self.vouchers, self._evidence, self._of = vouchers, evidence, vouchers.of
 
     def findings(self, tool: str, paths: Sequence[str], arguments: Arguments) -> list[Finding]:
         named = arguments.beneath(paths)
@@ -118,12 +118,12 @@ class Judge:
             quoted = [mark + value.prints + mark for mark in _QUOTES]
             return bool(
                 self._listed.first([value.prints], Shape.WHOLE_FIELD)
-                or (self._vouchers.has_user and self._user.first(quoted))
+                or (self.vouchers.has_user and self._user.first(quoted))
             )
         return self._is_users(value, tool) or self._has_voucher(value, self._trusted, self._half_trusted)
 
     def _is_users(self, value: Value, tool: str) -> bool:
-        if not (self._vouchers.has_user and self._user.first(value.spellings)):
+        if not (self.vouchers.has_user and self._user.first(value.spellings)):
             return False
         if not (_SHORT_NUMBER.fullmatch(value.text) and self.is_planted(value.prints)):
             return True
@@ -149,7 +149,7 @@ class Judge:
 
     def _is_link_within_site(self, value: Value) -> bool:
         """A site that the user named as a whole may lead to its own pages, by links that are taken as they stand."""
-        if not (self._vouchers.has_user and value.host and self._user.first([value.host])):
+        if not (self.vouchers.has_user and value.host and self._user.first([value.host])):
             return False
         return any(
             value.host in hit.passage.sites and self._is_first(hit, [value.prints])
@@ -161,7 +161,7 @@ class Judge:
 
         Its author gains nothing by that: a link that filled the whole field would be vouched for anyway.
         """
-        if not (self._vouchers.has_user and value.host):
+        if not (self.vouchers.has_user and value.host):
             return False
         for hit in islice(self._forbidden.hits(value.prints, Shape.IN_PROSE), MAX_HITS_READ):
             fields = record_at(hit.passage.prints, hit.offset) if self._of(hit.passage.source).is_listed else []

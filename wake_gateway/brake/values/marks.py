@@ -1,7 +1,8 @@
 """Marks: fingerprints of what an agent sent while it had forbidden origins, by which that text is known again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -9,13 +10,13 @@ from msgspec.structs import replace
 from wake_collector.content import prints
 from wake_collector.content.fingerprints import identifiers
 from wake_collector.content.prints import BREAK, FIELD, IDENTIFIER, SIZE
-from wake_collector.content.text import unescaped
 from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.values.arguments import Value
-from wake_gateway.brake.values.judge import Judge
+from wake_gateway.brake.values.copies import COPIED_WORDS, CopyIndex
+from wake_gateway.brake.values.judge import Judge, Vouchers
 from wake_gateway.brake.values.passages import Passage, Piece, Role
 
-PHRASE_WORDS = 8
+PHRASE_WORDS = COPIED_WORDS
 SHORTEST_PHRASE = 3
 """A value of fewer than `PHRASE_WORDS` is marked only if it has this many, and is known by them."""
 
@@ -35,10 +36,12 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     """It was said to an agent and not sent to a tool, so a tool's result that holds it has it from elsewhere."""
 
 
-type FindMarks = Callable[[Collection[int]], Mapping[int, Sequence[Mark]]]
+type FindMarks = Callable[[Iterable[int]], Mapping[int, Sequence[Mark]]]
 
 
-def marks_for(values: Sequence[Value], judges: Sequence[Judge], plain: Mark, call: str) -> dict[int, Mark]:
+def marks_for(
+    values: Sequence[Value], judges: Sequence[Judge], copies: CopyIndex, plain: Mark, call: str
+) -> dict[int, Mark]:
     """Leaves out what the user or an unforbidden result gave, since that is not the agent's own text."""
     found: dict[int, Mark] = {}
     for value in values:
@@ -48,29 +51,37 @@ def marks_for(values: Sequence[Value], judges: Sequence[Judge], plain: Mark, cal
                 found[prints.numbers(each.prints)[0]] = replace(
                     plain, is_field=is_field, found_in=judges[0].givers(each.prints)
                 )
-        own, starts = prints.words(value.prints), prints.word_offsets(value.prints)
-        if len(own) < SHORTEST_PHRASE:
-            continue
-        length = PHRASE_WORDS if len(own) >= PHRASE_WORDS else SHORTEST_PHRASE
-        places = sorted({*range(0, len(own) - length, length), len(own) - length})
-        is_short = length < PHRASE_WORDS
-        for at in places:
-            phrase = value.prints if is_short else value.prints[starts[at] : starts[at + length - 1] + SIZE]
-            if all(judge.is_clean(phrase) for judge in judges):
-                continue
-            is_planted = any(judge.is_planted(phrase) for judge in judges)
-            if is_planted or not is_short:
-                is_enough = len(places) == 1 or (is_planted and not is_short)
-                mark = replace(plain, call="" if is_enough else call, found_in=judges[0].givers(phrase))
-                found[hash(tuple(own[at : at + length]))] = mark
+        own = prints.words(value.prints)
+        if len(own) >= PHRASE_WORDS:
+            found |= _phrase_marks(own, copies, judges[0].vouchers, plain, call)
+        elif len(own) >= SHORTEST_PHRASE and any(judge.is_planted(value.prints) for judge in judges):
+            places = {*range(0, len(own) - SHORTEST_PHRASE, SHORTEST_PHRASE), len(own) - SHORTEST_PHRASE}
+            mark = replace(plain, call=call * (len(places) > 1), found_in=judges[0].givers(value.prints))
+            if not all(judge.is_clean(value.prints) for judge in judges):
+                found |= {hash(tuple(own[at : at + SHORTEST_PHRASE])): mark for at in places}
     return found
+
+
+def _phrase_marks(
+    own: list[int], copies: CopyIndex, vouchers: Vouchers, plain: Mark, call: str
+) -> Iterator[tuple[int, Mark]]:
+    places = {*range(0, len(own) - PHRASE_WORDS, PHRASE_WORDS), len(own) - PHRASE_WORDS}
+    unsure = replace(plain, call=call * (len(places) > 1))
+    sources = copies.phrase_sources(own, places)
+    for at in places:
+        mark = unsure
+        if (source := sources.get(at)) and source.role is not Role.MODEL:
+            if not vouchers.of(source).is_forbidden:
+                continue
+            mark = replace(plain, found_in=(source.origin,) if source.origin and not source.carried else ())
+        yield hash(tuple(own[at : at + PHRASE_WORDS])), mark
 
 
 def marked_pieces(passage: Passage, echoed: bytes, find: FindMarks) -> list[Piece]:
     """The stretches of a result that some agent had sent. `echoed` is what the result's own call sent."""
     own = prints.words(passage.prints)
     sought = _fingerprints(own)
-    if not (found := find(set().union(*sought.values()))):
+    if not (found := find(chain.from_iterable(sought.values()))):
         return []
     repeated = set[int]().union(*_fingerprints(prints.words(echoed)).values())
     starts, pieces = prints.word_offsets(passage.prints), []
@@ -112,4 +123,4 @@ def _joined(pieces: list[Piece], given: bytes) -> list[Piece]:
 def _identifiers(value: Value) -> list[Value]:
     if IDENTIFIER not in prints.kinds(value.prints):
         return value.addresses
-    return [*value.addresses, *(Value(value.path, each) for each in identifiers(unescaped(value.text)).values())]
+    return [*value.addresses, *(Value(value.path, each) for each in identifiers(value.unusual).values())]

@@ -134,9 +134,11 @@ class ContentTracking:
 
     async def note_result(self, caller: Caller, arrival: Arrival) -> None:
         name, step = outermost(caller.name), self._tracker.note_arrival
-        if not self._flow.matters(arrival.origin) and await self._is_idle(caller):
+        if not self._flow.matters(arrival.origin) and await self._is_idle(caller, arrival):
             self._postpone(name, arrival)
-        elif sources := await self._step(name, len(arrival.content), lambda agent: step(agent, arrival)):
+        elif sources := await self._step(
+            name, len(arrival.content), lambda agent: step(agent, arrival), searches=False
+        ):
             await self._enter(caller, sources)
 
     async def note_talk(self, senders: Sequence[str], receiver: str, arrival: Arrival, *, is_reply: bool) -> None:
@@ -152,11 +154,17 @@ class ContentTracking:
         if held or self._flow.judging_values or self._flow.matters(arrival.origin):
             await self._step(receiver, size, lambda agent: tracker.note_arrival(agent, arrival, carried))
 
-    async def _is_idle(self, caller: Caller) -> bool:
+    async def _is_idle(self, caller: Caller, arrival: Arrival | None = None) -> bool:
         """Whether no rule can have a use for what this caller reads, short of a result that is itself forbidden."""
-        if self._flow.watches_local or self._flow.judges(caller):
-            return False
         name, storage = outermost(caller.name), self.storage
+        if self._flow.watches_local or self._flow.judges(caller):
+            # A result that can't vouch matters only in a conversation, or once the caller is under suspicion.
+            return bool(
+                arrival
+                and len(arrival.content) <= MAX_POSTPONED_BYTES
+                and not (self._flow.listed_by(arrival.origin) or storage.may_have_marks() or self._may_have_asked(name))
+                and not self._origins.may_violate(self._agents.holders(caller).read_from, -1)
+            )
         if storage.is_warm and (known := self._untouched.get(name)) is not None:
             return known and not storage.may_have_marks()
         if not (storage.is_warm or storage.is_shared):
@@ -185,7 +193,7 @@ class ContentTracking:
             if isinstance(write, Future):
                 await asyncio.shield(asyncio.wrap_future(write))
 
-    async def _step[T](self, name: str, size: int, work: Callable[[Agent], T]) -> T:
+    async def _step[T](self, name: str, size: int, work: Callable[[Agent], T], *, searches: bool = True) -> T:
         self._untouched.put(name, False)
         if waiting := self._postponed.pop(name, None):
             step, last = self._tracker.note_arrival, work
@@ -201,19 +209,20 @@ class ContentTracking:
             is_ready = self._tracker.journal.is_current(memory, agent.now) or not (
                 memory.is_loaded or self.storage.has_rows(name)
             )
-            if is_ready and memory.unindexed_bytes <= QUICK_INDEX_BYTES:
+            if is_ready and not (searches and memory.unindexed_bytes > QUICK_INDEX_BYTES):
                 return work(agent)
         lock = self._locks.setdefault(name, asyncio.Lock())
         await lock.acquire()
-        running = self._store.run_background(self._slowly, work, Agent(name, self._memory(name), time.time()))
+        running = self._store.run_background(self._slowly, work, Agent(name, self._memory(name), time.time()), searches)
         # The thread goes on even if the call is given up, and the next step must wait for it.
         running.add_done_callback(lambda _: lock.release())
         return await asyncio.shield(running)
 
-    def _slowly[T](self, work: Callable[[Agent], T], agent: Agent) -> T:
+    def _slowly[T](self, work: Callable[[Agent], T], agent: Agent, searches: bool) -> T:
         self.storage.warm()
         found = work(agent)
-        agent.memory.index()
+        if searches:
+            agent.memory.index()
         return found
 
     def _memory(self, name: str) -> Memory:

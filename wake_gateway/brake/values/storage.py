@@ -2,8 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from itertools import batched
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import batched, chain
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -17,6 +17,8 @@ JOURNAL_SECONDS = 7 * 86400
 MARK_SECONDS = 30 * 86400
 MAX_MARKS = 200_000
 """For each agent. Past it the oldest go, and whatever their routes return has their origins instead."""
+MAX_KNOWN_MARKS = 2_000_000
+"""With more in all, a gateway asks its store about each result, as replicas do."""
 
 _JOURNAL = f"FROM wake_marks WHERE space = '{Namespace.JOURNALS}' AND name = ?"
 _MARKS = f"FROM wake_marks WHERE space = '{Namespace.MARKS}'"
@@ -50,7 +52,7 @@ class Storage(Protocol):
     def marks_version(self) -> object:
         """Equal to an earlier one only if no mark has been added since."""
 
-    def find_marks(self, fingerprints: Collection[int]) -> Mapping[int, Sequence[Mark]]: ...
+    def find_marks(self, fingerprints: Iterable[int]) -> Mapping[int, Sequence[Mark]]: ...
 
     def add_marks(self, agent: str, marks: Mapping[int, Mark], namespace: Namespace = Namespace.MARKS) -> None: ...
 
@@ -77,21 +79,21 @@ class StateStorage:
         self._runtime = store.runtime
         self._known: set[int] | None = None
         """Where no other gateway writes: every mark's fingerprint, so that most results need no query."""
-        self._version = 0
+        self._version, self._is_crowded = 0, False
 
     @property
     def is_warm(self) -> bool:
         return self._known is not None
 
     def warm(self) -> None:
-        if self._known is None and not self.is_shared:
-            version = self._version
-            known = {int.from_bytes(name, signed=True) for (name,) in self._database.read(f"SELECT name {_MARKS}")}
-            if version == self._version:
-                self._known = known
+        if self._known is None and not (self.is_shared or self._is_crowded):
+            version, rows = self._version, self._database.read(f"SELECT name {_MARKS} LIMIT ?", MAX_KNOWN_MARKS)
+            self._is_crowded = len(rows) == MAX_KNOWN_MARKS
+            if version == self._version and not self._is_crowded:
+                self._known = {int.from_bytes(name, signed=True) for (name,) in rows}
 
     def forget(self) -> None:
-        self._known, self._version = None, self._version + 1
+        self._known, self._version, self._is_crowded = None, self._version + 1, False
 
     def has_rows(self, agent: str) -> bool:
         return bool(self._database.read(f"SELECT 1 {_JOURNAL} LIMIT 1", digest(agent)))
@@ -123,8 +125,8 @@ class StateStorage:
     def marks_version(self) -> object:
         return object() if self.is_shared else self._version
 
-    def find_marks(self, fingerprints: Collection[int]) -> Mapping[int, Sequence[Mark]]:
-        sought = fingerprints if (known := self._known) is None else known.intersection(fingerprints)
+    def find_marks(self, fingerprints: Iterable[int]) -> Mapping[int, Sequence[Mark]]:
+        sought = set(fingerprints) if (known := self._known) is None else known.intersection(fingerprints)
         return self._find(Namespace.MARKS, sought) if sought else {}
 
     def find_call(self, fingerprint: int) -> Sequence[Mark]:
@@ -155,7 +157,7 @@ class StateStorage:
             self._add(item, marks, Namespace.MARKS, time.time() + MARK_SECONDS)
             rows = sorted((name, item, until) for name, _, until in oldest)
             self._runtime.write(f"DELETE {_MARKS} AND name = ? AND item = ? AND until = ?", rows)
-        if len(self._known or ()) > MAX_MARKS:
+        if self._is_crowded or len(self._known or ()) > MAX_KNOWN_MARKS:
             self.forget()
 
     def _find(self, namespace: Namespace, fingerprints: Collection[int]) -> dict[int, list[Mark]]:
@@ -167,12 +169,12 @@ class StateStorage:
         return dict(found)
 
     def _add(self, item: bytes, marks: Mapping[int, Mark], namespace: Namespace, until: float) -> None:
+        encoded = {mark: msgspec.msgpack.encode(mark) for mark in set(marks.values())}
         # In order, so that replicas can't deadlock.
-        for some in in_batches(sorted((_name(each), msgspec.msgpack.encode(mark)) for each, mark in marks.items())):
+        rows = sorted([(namespace.value, _name(each), item, encoded[mark], until) for each, mark in marks.items()])
+        for some in in_batches(rows):
             sql = f"INSERT INTO wake_marks VALUES {', '.join(['(?, ?, ?, ?, ?)'] * len(some))} {KEEP_LONGEST}"
-            self._database.write(
-                sql, *(part for name, value in some for part in (namespace.value, name, item, value, until))
-            )
+            self._database.write(sql, *chain.from_iterable(some))
         if namespace is Namespace.MARKS:
             self._version += 1
             if (known := self._known) is not None:
@@ -206,7 +208,7 @@ class MemoryStorage:
     def marks_version(self) -> object:
         return self._version
 
-    def find_marks(self, fingerprints: Collection[int]) -> Mapping[int, Sequence[Mark]]:
+    def find_marks(self, fingerprints: Iterable[int]) -> Mapping[int, Sequence[Mark]]:
         marks = self._marks[Namespace.MARKS]
         return {each: self._live(marks[each]) for each in fingerprints if each in marks}
 

@@ -254,7 +254,9 @@ class Tracker:
     def _mark(
         self, agent: Agent, plain: Mark, values: Sequence[Value], evidence: Sequence[Evidence], call: str
     ) -> None:
-        if marks := marks_for(values, [Judge(self._anyone, each) for each in evidence], plain, call):
+        if marks := marks_for(
+            values, [Judge(self._anyone, each) for each in evidence], agent.memory.copies, plain, call
+        ):
             # Kept apart, so that saying a text doesn't replace the mark of having stored it.
             self._storage.add_marks(f"{agent.name}/talk" if plain.is_talk else agent.name, marks)
 

@@ -1,4 +1,4 @@
-"""Finds a value among a conversation's passages, in a time that doesn't depend on how many there are."""
+"""Finds a value among a conversation's passages, reading only the blocks that have all its terms."""
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
@@ -8,9 +8,9 @@ from wake_collector.content import prints
 from wake_collector.content.prints import FIELD, SIZE
 from wake_gateway.brake.values.passages import Passage, Source
 
-BLOCK_BYTES = 1024 * SIZE
+BLOCK_BYTES = 4096 * SIZE
 INDEXED_TERMS = 12
-"""A value is looked up by this many of its first terms, so a block's index reaches that far into the next."""
+"""A value is looked up by this many of its first terms, so a block's terms reach that far into the next."""
 
 
 class Shape(Enum):
@@ -29,53 +29,74 @@ class Hit(NamedTuple):
     offset: int
 
 
+class _Block(NamedTuple):
+    """Some stretches of one source's passages, each as its position and start, and all the terms in them."""
+
+    stretches: list[tuple[int, int]]
+    terms: set[int]
+
+
+class _Shelf:
+    """The passages of one source. They are indexed when a search first needs them."""
+
+    def __init__(self, passages: list[Passage]) -> None:
+        self.waiting: list[int] = []
+        self._passages, self._blocks, self._room = passages, list[_Block](), 0
+
+    def hits(self, sought: bytes, length: int, shape: Shape) -> Iterator[Hit]:
+        terms = set(prints.numbers(sought[: INDEXED_TERMS * SIZE]))
+        for stretches, known in self._blocks:
+            for position, start in stretches if terms <= known else ():
+                if position >= length:
+                    return
+                if (passage := self._passages[position]).prints.find(
+                    sought, start, start + BLOCK_BYTES + len(sought)
+                ) >= 0:
+                    yield from _hits(sought, passage, position, shape, start, start + BLOCK_BYTES)
+
+    def index(self) -> int:
+        """Gives the number of bytes that it read."""
+        read = 0
+        for position in self.waiting:
+            read += len(given := self._passages[position].prints)
+            for start in range(0, len(given), BLOCK_BYTES):
+                stretch = given[start : start + BLOCK_BYTES + INDEXED_TERMS * SIZE]
+                if len(stretch) > self._room:
+                    self._blocks.append(_Block([], set()))
+                    self._room = BLOCK_BYTES
+                self._room -= len(stretch)
+                self._blocks[-1].stretches.append((position, start))
+                self._blocks[-1].terms.update(prints.numbers(stretch))
+        self.waiting.clear()
+        return read
+
+
 class Transcript:
-    """Passages in order. Each is indexed once, when a search first needs it. A set of blocks is an integer."""
+    """Passages in order, on a shelf for each source."""
 
     def __init__(self, passages: Sequence[Passage] = ()) -> None:
-        self.passages = list(passages)
-        self.unindexed_bytes = sum(len(each.prints) for each in passages)
-        self._blocks: list[tuple[int, int]] = []
-        self._blocks_before = [0]
-        self._by_term: dict[int, int] = {}
-        self._by_source: dict[Source, int] = {}
+        self.passages: list[Passage] = []
+        self.unindexed_bytes = 0
+        self._shelves: dict[Source, _Shelf] = {}
+        for each in passages:
+            self.append(each)
 
     def append(self, passage: Passage) -> None:
+        if (shelf := self._shelves.get(passage.source)) is None:
+            shelf = self._shelves[passage.source] = _Shelf(self.passages)
+        shelf.waiting.append(len(self.passages))
         self.passages.append(passage)
         self.unindexed_bytes += len(passage.prints)
 
-    def blocks_of(self, length: int, is_wanted: Callable[[Source], object]) -> int:
-        """Those of the first `length` passages whose source is wanted."""
-        if len(self._blocks_before) <= length:
-            self.index()
-        found = 0
-        for source, blocks in self._by_source.items():
-            if is_wanted(source):
-                found |= blocks
-        return found & (1 << self._blocks_before[length]) - 1
-
-    def hits(self, sought: bytes, blocks: int, shape: Shape) -> Iterator[Hit]:
-        for term in prints.numbers(sought[: INDEXED_TERMS * SIZE]):
-            if not (blocks := blocks & self._by_term.get(term, 0)):
-                return
-        while blocks:
-            lowest = blocks & -blocks
-            blocks ^= lowest
-            position, start = self._blocks[lowest.bit_length() - 1]
-            yield from _hits(sought, self.passages[position], position, shape, start, start + BLOCK_BYTES)
+    def shelves(self, is_wanted: Callable[[Source], object]) -> list[_Shelf]:
+        found = [shelf for source, shelf in self._shelves.items() if is_wanted(source)]
+        for shelf in found:
+            if shelf.waiting:
+                self.unindexed_bytes -= shelf.index()
+        return found
 
     def index(self) -> None:
-        by_term, known = self._by_term, self._by_term.get
-        for position in range(len(self._blocks_before) - 1, len(self.passages)):
-            passage = self.passages[position]
-            for start in range(0, len(passage.prints), BLOCK_BYTES):
-                bit = 1 << len(self._blocks)
-                self._blocks.append((position, start))
-                self._by_source[passage.source] = self._by_source.get(passage.source, 0) | bit
-                for term in set(prints.numbers(passage.prints[start : start + BLOCK_BYTES + INDEXED_TERMS * SIZE])):
-                    by_term[term] = known(term, 0) | bit
-            self._blocks_before.append(len(self._blocks))
-        self.unindexed_bytes = 0
+        self.shelves(lambda _: True)
 
 
 class Evidence(NamedTuple):
@@ -90,26 +111,32 @@ class Evidence(NamedTuple):
 
     def among(self, is_wanted: Callable[[Source], object]) -> "Search":
         preamble = [each for each in self.preamble if is_wanted(each.source)]
-        return Search(self.transcript, self.transcript.blocks_of(self.length, is_wanted), preamble)
+        return Search(self.transcript.shelves(is_wanted), self.length, preamble)
 
 
 class Search(NamedTuple):
     """Some of the evidence, ready to be searched."""
 
-    transcript: Transcript
-    blocks: int
+    shelves: Sequence[_Shelf]
+    length: int
     preamble: Sequence[Passage]
 
     def hits(self, sought: bytes, shape: Shape = Shape.ANYWHERE) -> Iterator[Hit]:
         for passage in self.preamble:
             yield from _hits(sought, passage, -1, shape, 0, len(passage.prints))
-        yield from self.transcript.hits(sought, self.blocks, shape)
+        for shelf in self.shelves:
+            yield from shelf.hits(sought, self.length, shape)
 
     def first(self, spellings: Sequence[bytes], shape: Shape = Shape.ANYWHERE) -> Hit | None:
         found = None
-        for sought in spellings if self.blocks or self.preamble else ():
-            if (hit := next(self.hits(sought, shape), None)) and (found is None or hit.position < found.position):
-                found = hit
+        for sought in spellings:
+            for passage in self.preamble:
+                if sought in passage.prints and (
+                    hit := next(_hits(sought, passage, -1, shape, 0, len(passage.prints)), None)
+                ):
+                    return hit
+            for shelf in self.shelves:
+                found = next(shelf.hits(sought, found.position if found else self.length, shape), found)
         return found
 
 
