@@ -58,7 +58,7 @@ class Session:
         self._reported: Report | None = None
         self._frozen_by: str | None = None
         self._problem = ""
-        self._has_started = self._is_ending = False
+        self._has_started = self._is_ending = self._has_ended = False
         self._expects_stop = self._may_have_stopped = self._is_suspended = self._is_resuming = False
         self._end_status: int | None = None
         self._stirred = asyncio.Event()
@@ -168,6 +168,10 @@ class Session:
         if self._reattaching is not None:
             return
         if (messages := self._link.receive()) is None:
+            if self._has_ended and not self._changes:
+                # Attaching again would list a sandbox that has gone, and a halt would wait for it.
+                asyncio.get_running_loop().remove_reader(self._link.connection)
+                return
             self._reattach()
             messages = []
         for message in messages:
@@ -286,6 +290,7 @@ class Session:
 
     async def _report_end(self, status: int) -> None:
         self._note("stop", f"exit status {status}")
+        self._has_ended = True
         # A gateway that has gone is not waited for.
         deadline = time.monotonic() + (RETRY_SECONDS if self._reattaching else LAST_REPORT_SECONDS)
         while self._changes and time.monotonic() < deadline:

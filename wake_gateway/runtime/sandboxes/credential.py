@@ -21,6 +21,8 @@ class SandboxCredential:
 
     def __init__(self, config: Config, spec: SandboxSpec) -> None:
         self._spec = spec
+        self.root_limit: object = None
+        """Keeps the limit on the run's MCP roots alive, since each connection and request holds this credential."""
         self.issue(config)
 
     def issue(self, config: Config) -> None:

@@ -36,8 +36,6 @@ from wake_gateway.sandbox.roots import RootLimit
 from wake_gateway.transport.listener import Listeners
 from wake_gateway.transport.stdio.servers import StdioServers
 
-LINGER_SECONDS = 3600
-"""A request may be served after its sandbox has ended, so the limit on its roots lasts this much longer."""
 STATUS_SECONDS = 2
 
 logger = logging.getLogger("wake")
@@ -91,7 +89,7 @@ class Sandboxes:
                 sandbox.connection.close()
                 raise
             brake.agents.saw(caller, time.time())
-            task = asyncio.create_task(self._serve(sandbox, ports))
+            task = asyncio.create_task(self._serve(sandbox, credential, ports))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             self._attached[spec.id], self.by_token[spec.token_id] = (sandbox, credential, task), sandbox.tell_of_refusal
@@ -143,11 +141,11 @@ class Sandboxes:
             await asyncio.wait([earlier[2]])
             sandbox.recorded = earlier[0].recorded
 
-    async def _serve(self, sandbox: AttachedSandbox, ports: SandboxPorts) -> None:
+    async def _serve(self, sandbox: AttachedSandbox, credential: SandboxCredential, ports: SandboxPorts) -> None:
         orders = None
         try:
             if len(sockets := await sandbox.receive_sockets()) == len(Ports._fields):
-                self._confine_servers(sandbox.spec)
+                self._confine_servers(sandbox.spec, credential)
                 await ports.serve(sockets, self._listeners, lambda host: self._tunnels(host))
                 orders = asyncio.create_task(sandbox.give_orders())
                 await sandbox.read_reports(self._restart_servers)
@@ -161,19 +159,15 @@ class Sandboxes:
             sandbox.connection.close()
             if self._attached.get(sandbox.spec.id, (None,))[0] is sandbox:
                 del self._attached[sandbox.spec.id], self.by_token[sandbox.spec.token_id]
-                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._forget_roots, sandbox.spec.token_id)
             await ports.close()
 
-    def _confine_servers(self, spec: SandboxSpec) -> None:
+    def _confine_servers(self, spec: SandboxSpec, credential: SandboxCredential) -> None:
         """The sandbox's folders are marked by now, and its command starts only at the first order."""
         if spec.is_confined:
             self._folders |= set(map(Path, spec.writable))
-            self._servers.rewrites[spec.token_id] = RootLimit(spec.writable)
+            # The connections of an earlier link may still be open, so all of a run's links share one limit.
+            credential.root_limit = self._servers.rewrites.setdefault(spec.token_id, RootLimit(spec.writable))
             self._restart_servers()
-
-    def _forget_roots(self, token_id: str) -> None:
-        if token_id not in self.by_token:
-            self._servers.rewrites.pop(token_id, None)
 
     def _restart_servers(self) -> None:
         """Those that were started on another view of the files, each once it has finished its calls."""

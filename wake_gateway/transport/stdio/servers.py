@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Hashable
+from weakref import WeakValueDictionary
 
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.inflight import StopCheck
@@ -69,8 +70,8 @@ class StdioServers:
         """Every process that takes up a place, which includes those that are stopping."""
         self._histories = BoundedDict[tuple[str, str], _History](MAX_HISTORIES)
         self._is_closed = False
-        self.rewrites: dict[str | None, Callable[[messages.Message], messages.Message]] = {}
-        """By the id of each sandbox's token, what to do to its messages before a server gets them."""
+        self.rewrites = WeakValueDictionary[str | None, Callable[[messages.Message], messages.Message]]()
+        """By the id of each sandbox's token, what to do to its messages. Each lasts while its owner holds it."""
         self.configure(config)
 
     def configure(self, config: Config) -> None:
