@@ -159,6 +159,22 @@ def test_wake_stdio_answers_every_line_even_with_a_bad_token(stack):
     assert "can't tell who is calling" in refused["error"]["message"]
 
 
+def answer_through_bridge(stack, *options, **env):
+    line, env = json.dumps(request("initialize", 7)), {"WAKE_URL": stack.base_url} | env
+    command = [BIN / "wake", "stdio", "small", *options]
+    return json.loads(subprocess.run(command, input=line, env=env, capture_output=True, text=True).stdout)
+
+
+def test_wake_stdio_makes_its_own_token_although_the_address_is_given(stack, agent):
+    assert "result" in answer_through_bridge(stack, "--agent", agent, "--config", stack.path)
+
+
+def test_wake_stdio_names_a_token_file_that_it_cannot_read(stack, tmp_path):
+    refused = answer_through_bridge(stack, WAKE_TOKEN_FILE=str(tmp_path / "lost"))
+
+    assert "lost, which WAKE_TOKEN_FILE names" in refused["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("url", "cause"), [("http://127.0.0.1:x", "can't use"), ("localhost", "http or https"), ("https://[::1]:1", "PEM")]
 )

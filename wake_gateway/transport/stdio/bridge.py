@@ -26,7 +26,7 @@ LAST_CALLS_SECONDS = 30
 """When stdin closes, calls under way get this long to finish."""
 _NO_ENDPOINT = (400, 404, 405)
 _ENDED = "The session with the route has ended."
-_BROKEN = (httpx.HTTPError, OSError, Refused)
+_BROKEN = (httpx.HTTPError, OSError, Refused, WakeError)
 
 
 class Bridge:
@@ -92,6 +92,8 @@ class Bridge:
                 why = await self._initialize(awaited, is_wanted=True)
             else:
                 why = await self._send_in_session(line, first, awaited)
+        except WakeError as error:
+            why = f"Wake has no token to send: {error}."
         except _BROKEN as error:
             why = f"Wake's gateway at {self._url} gave no complete reply ({str(error) or 'no reason given'}). Is it up?"
         if first.method == messages.INITIALIZED:

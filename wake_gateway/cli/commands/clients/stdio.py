@@ -8,6 +8,8 @@ from pathlib import Path
 
 import click
 
+from wake_collector.errors import WakeError
+from wake_gateway.cli.commands.token import checked_name
 from wake_gateway.cli.options import config_option
 from wake_gateway.config.file import ROUTE_NAME, Config, load_config
 from wake_gateway.config.values import check_url
@@ -17,7 +19,12 @@ TOKEN_SECONDS = 24 * 3600
 
 @click.command()
 @click.argument("route")
-@click.option("--agent", help="Call as this agent, with tokens from .wake/. Default: $WAKE_TOKEN_FILE or $WAKE_TOKEN.")
+@click.option(
+    "--agent",
+    type=checked_name,
+    metavar="NAME",
+    help="Call as this agent, with tokens from .wake/. Default: $WAKE_TOKEN_FILE or $WAKE_TOKEN.",
+)
 @click.option("--ca", envvar="WAKE_CA_FILE", type=click.Path(exists=True), help="The roots to trust, as PEM.")
 @config_option
 def stdio(route: str, agent: str | None, ca: str | None, config_path: str | None) -> None:
@@ -33,10 +40,11 @@ def stdio(route: str, agent: str | None, ca: str | None, config_path: str | None
     if not ROUTE_NAME.fullmatch(route):
         raise click.UsageError("ROUTE is the name of an MCP route, as in [routes.NAME]")
     token: Callable[[], str] = _given_token
-    # Under `wake run`, which sets WAKE_URL, the relay adds the credential and .wake/ is out of reach.
-    if not (url := os.environ.get("WAKE_URL")):
+    url = os.environ.get("WAKE_URL")
+    # Under `wake run`, which sets WAKE_URL and WAKE_TOKEN, the relay adds the credential and .wake/ is out of reach.
+    if not url or (agent is not None and not token()):
         config = load_config(config_path)
-        url = config.gateway.url
+        url = url or config.gateway.url
         if agent is not None:
             token = _own_tokens(config, agent)
         if not token():
@@ -53,8 +61,12 @@ def stdio(route: str, agent: str | None, ca: str | None, config_path: str | None
 
 def _given_token() -> str:
     """A file is read each time, since `wake token --renew` replaces it."""
-    file = os.environ.get("WAKE_TOKEN_FILE")
-    return (Path(file).read_text(encoding="utf-8-sig") if file else os.environ.get("WAKE_TOKEN", "")).strip()
+    if not (file := os.environ.get("WAKE_TOKEN_FILE")):
+        return os.environ.get("WAKE_TOKEN", "").strip()
+    try:
+        return Path(file).read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise WakeError(f"can't read {file}, which WAKE_TOKEN_FILE names: {error.strerror}") from None
 
 
 def _own_tokens(config: Config, agent: str) -> Callable[[], str]:
