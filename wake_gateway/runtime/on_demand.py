@@ -8,6 +8,7 @@ run at a time look for Wake and start it.
 import fcntl
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -58,6 +59,7 @@ def _set_up(config_path: str | None, show: Callable[[str], None]) -> Config:
     if not (path.exists() or is_named or path.with_name(".wake").exists()):
         from wake_gateway.runtime.home import create_config
 
+        _require_no_project_above(path)
         routes = routes_for_keys(os.environ)
         convert({"routes": routes}, Settings, "a provider's base URL in the environment")
         if create_config(path, routes, own_ports=True):
@@ -67,6 +69,16 @@ def _set_up(config_path: str | None, show: Callable[[str], None]) -> Config:
 
         create_home(config)
     return config
+
+
+def _require_no_project_above(path: Path) -> None:
+    """A second Wake in a project's subfolder would have none of its rules, and its halts would miss the run."""
+    for folder in path.absolute().parent.parents:
+        if folder != Path.home() and (above := folder / path.name).is_file():
+            raise WakeError(
+                f"this folder has no {path.name}, but {folder} has one. To run under its rules, add --config "
+                f"{shlex.quote(os.path.relpath(above))}. For a separate Wake here, run `wake init` first"
+            )
 
 
 def _is_listening(config: Config) -> bool:

@@ -80,7 +80,10 @@ class Run:
         attachment = Attachment(control, self._spec)
         welcome = attachment.welcome
         if welcome.stopped:
-            raise WakeError(f"{self._spec.agent} was not started, because of {welcome.stopped}: see `wake halts`")
+            raise WakeError(
+                f"{self._spec.agent} was not started, because of {welcome.stopped}. See `wake halts` and `wake lift`, "
+                "after `wake up` if Wake isn't running"
+            )
         self._check_model_route(welcome)
         with ExitStack() as cleanup:
             bubblewrap, files = self._confine(view, config, welcome, cleanup) if view else ([], {})

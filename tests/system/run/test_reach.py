@@ -284,6 +284,36 @@ def test_in_an_empty_folder_it_makes_a_model_route_and_wake_lasts_as_long_as_its
     assert not is_listening(made.config.gateway.control_listen.port)
 
 
+def test_a_projects_subfolder_gets_no_second_wake_without_its_rules(folder):
+    (folder / "wake.toml").touch()
+    (inner := folder / "src" / "app").mkdir(parents=True)
+
+    refused = run(None, inner, "support", ["true"], status=1)
+
+    assert "--config ../../wake.toml" in refused.stderr
+    assert list(inner.iterdir()) == []
+
+
+def test_credentials_of_the_projects_in_subfolders_are_hidden(stack, agent, folder):
+    names = ["backend/.env", "apps/web/.env.local", "apps/api/.wake/secrets.toml"]
+    for name, text in (dict.fromkeys(names, f"API_KEY={KEY}") | {"apps/api/.env": "PORT=80"}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+    done = run(stack, folder, agent, ["grep", "-r", "=", "apps", "backend"])
+
+    assert done.stdout == "apps/api/.env:PORT=80\n"
+    assert "hid backend/.env " in done.stderr
+
+
+def test_wake_stdio_works_inside(stack, agent, folder):
+    line = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"})
+
+    answer = result(stack, folder, agent, ["wake", "stdio", "absent", "--agent", "other"], input=line)
+
+    assert "has no route at /mcp/absent" in answer["error"]["message"]
+
+
 def test_with_no_sandbox_to_be_had_it_says_why_and_stops(stack, agent, folder):
     # A sandbox forbids user namespaces, so none can be made inside one.
     script = """

@@ -14,9 +14,12 @@ from wake_gateway.sandbox.providers import PROVIDERS
 
 MAX_CHECKED_BYTES = 1 << 20
 MIN_SECRET_LENGTH = 8
+SUBFOLDER_DEPTH = 2
+"""Enough for `apps/web/.env`. Walking a whole project would delay each start."""
 
 _SETTINGS = """.mcp.json .cursor/mcp.json .vscode/mcp.json .claude/settings.json .claude/settings.local.json
     .codex/config.toml"""
+_IN_SUBFOLDERS = ".env .env.local .env.development .env.production .envrc .mcp.json"
 _SAMPLES = (".example", ".sample", ".template", ".dist")
 _WITH_VARIABLE = re.compile(rb'"(?:\w+ )?\$\{[\w:]+\}"')
 
@@ -31,9 +34,24 @@ def known_secrets(config: Config) -> list[bytes]:
 
 def files_with_secrets(folder: Path, known: Collection[bytes]) -> Iterator[Path]:
     """It looks only where credentials are commonly kept."""
-    for path in (*(folder / name for name in _SETTINGS.split()), *sorted(folder.glob(".env*"))):
+    below = (each / name for each in subfolders(folder) for name in _IN_SUBFOLDERS.split())
+    for path in (*(folder / name for name in _SETTINGS.split()), *sorted(folder.glob(".env*")), *below):
         if path.suffix not in _SAMPLES and holds_secret(path, known):
             yield path
+
+
+def subfolders(folder: Path, depth: int = SUBFOLDER_DEPTH) -> Iterator[Path]:
+    """Those that may be projects of their own. No link is followed."""
+    names = []
+    with suppress(OSError):
+        # A folder with two links has no subfolder, which spares listing one that is full of data.
+        if depth and folder.stat().st_nlink != 2:
+            with os.scandir(folder) as entries:
+                names = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
+    for name in names:
+        if not name.startswith(".") and name != "node_modules":
+            yield folder / name
+            yield from subfolders(folder / name, depth - 1)
 
 
 def holds_secret(path: Path, known: Collection[bytes] = ()) -> bool:

@@ -55,6 +55,9 @@ def narrow(view: View, folder: Path, known: Collection[bytes]) -> list[Path]:
     found = list(credentials.files_with_secrets(folder, known))
     for path in found:
         view.restrict(path, "hidden")
+    # Another Wake's keys and secrets.
+    for path in filter(os.path.lexists, (each / ".wake" for each in credentials.subfolders(folder))):
+        view.restrict(path, "hidden")
     for name in (*_RUN_LATER, *([".git"] if (folder / ".git").is_file() else [])):
         view.restrict(folder / name, "read")
     return [each for each in found if view.access(each.resolve()) == "hidden"]

@@ -14,7 +14,7 @@ _PARTS_BESIDE_SHIMS = ("bin", "libexec", "versions", "version", "installs", "pye
 
 
 def paths_for(program: str, search_path: str) -> Iterator[Path]:
-    """What to show read-only: PATH, the command, the Python that Wake runs on, and the SDK."""
+    """What to show read-only: PATH, the command, the Python that Wake runs on, and Wake's own code."""
     for entry in map(Path, filter(os.path.isabs, search_path.split(":"))):
         # An agent may have made it a link to any folder.
         if not (marked_above(entry) and entry.resolve() != entry):
@@ -23,7 +23,9 @@ def paths_for(program: str, search_path: str) -> Iterator[Path]:
     yield from _program(Path(sys.executable))
     if found := shutil.which(program, path=search_path):
         yield from _program(Path(found).absolute())
-    yield Path(sys.modules["wake"].__path__[0])
+    # An editable installation keeps these outside Python's own folders.
+    for package in ("wake", "wake_collector", "wake_gateway"):
+        yield Path(sys.modules[package].__path__[0])
 
 
 def _program(path: Path) -> Iterator[Path]:
