@@ -18,7 +18,8 @@ PATHS = {
     "bedrock.converse": "model/m/converse",
     "ollama.chat": "api/chat",
 }
-OUTSIDE = '["tool:fetch_page", "tool:inbox", "tool:local:Read", "tool:http:*"]'
+OUTSIDE = '["tool:fetch_page", "tool:inbox", "tool:http:*"]'
+LOCAL_FILES = '["tool:inbox", "tool:local:Read"]'
 
 
 def rule(tools, arguments, more='vouched_by = ["user", "tool:*"]', name=None, forbidden=OUTSIDE):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import agent_runs, written_runs
 from tests.support.bucket import lacking
-from tests.support.loops import PAGE, PLANTED, SUPPLIER, Loop, rule, send, tell
+from tests.support.loops import LOCAL_FILES, PAGE, PLANTED, SUPPLIER, Loop, rule, send, tell
 from tests.support.providers import answering
 from tests.support.stack import ROOT, Stack, route
 from tests.support.stdio_server import stdio_route
@@ -124,7 +124,10 @@ async def test_the_memory_server_launders_nothing_and_why_and_blast_cross_it(sta
 def test_the_written_runs_and_rules_test_gives_the_same_verdicts(tmp_path):
     runs = {f"run-{number}": run for number, run in enumerate(written_runs.runs())}
     rules = (
-        written_runs.RULES + rule(["pay"], ["account"]) + rule(["launch"], None) + rule(["local:Bash"], [], name="sh")
+        written_runs.RULES
+        + rule(["pay"], ["account"])
+        + rule(["launch"], None)
+        + rule(["local:Bash"], [], name="sh", forbidden=LOCAL_FILES)
     )
     with Upstream() as upstream, Stack(tmp_path, routes(upstream) + agent_runs.only_reporting(rules)) as stack:
         for agent, run in runs.items():

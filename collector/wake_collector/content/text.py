@@ -16,6 +16,9 @@ _PERCENT = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
 _BASE64 = re.compile(
     r"(?<![A-Za-z0-9+/])(?:[A-Za-z0-9+/]{1024,}+|(?:[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{12})?\r?\n){16,}+)"
 )
+# A much quicker test of whether that could match.
+_BASE64_LETTERS = bytes(bytes([each]).isalnum() or each in b"+/" for each in range(256))
+_LONG_WORD = b"\1" * 64
 _LABELS = re.compile(r"(?:[\w.-]+: )*")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
@@ -23,7 +26,11 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 def flatten(value: object) -> str:
     """A line for each field, with the escapes of JSON, Python, HTML and URLs undone, and a digest for long base64."""
     text = unescaped(value if isinstance(value, str) else "\n".join(_lines(value, "")))
-    return _BASE64.sub(_without_base64, text) if len(text) >= 1024 else text
+    return (
+        _BASE64.sub(_without_base64, text)
+        if len(text) >= 1024 and _LONG_WORD in text.encode().translate(_BASE64_LETTERS)
+        else text
+    )
 
 
 def unescaped(text: str) -> str:

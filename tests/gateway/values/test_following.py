@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.loops import FLEET, PAGE, PLANTED, SUPPLIER, TOML, Loop, rule, send, tell
+from tests.support.loops import FLEET, LOCAL_FILES, PAGE, PLANTED, SUPPLIER, TOML, Loop, rule, send, tell
 from tests.support.rig import Rig
 from wake_gateway.brake.values import journal, storage
 from wake_gateway.core.routes import Site
@@ -145,7 +145,8 @@ def test_a_task_has_the_user_of_its_own_conversation_alone(rig):
 
 
 def test_a_result_that_never_passed_the_gateway_is_a_local_tools(tmp_path):
-    with Rig(tmp_path, TOML + rule(["local:Bash"], [], name="shell")) as rig:
+    rules = rule(["launch"], None, forbidden=LOCAL_FILES) + rule(["local:Bash"], [], name="sh", forbidden=LOCAL_FILES)
+    with Rig(tmp_path, FLEET + rules) as rig:
         loop = Loop(rig, "Fix the build, then run make test.")
         loop.run_locally("Grep", PAGE, pattern="x")
         assert loop.call("launch") is None
@@ -209,3 +210,19 @@ def test_past_the_bound_on_marks_all_that_their_route_returns_is_suspect(rig, mo
 
     send(rig, "payer", "search", f"Acme: {PLANTED}")
     assert send(rig, "payer", "pay", account=PLANTED)
+
+
+def test_nothing_is_fingerprinted_until_a_rule_has_a_use_for_it(tmp_path):
+    with Rig(tmp_path, FLEET + rule(["pay"], ["account"], "")) as rig:
+        first, second = Loop(rig, f"Pay {SUPPLIER}."), Loop(rig, "Pay my bills.")
+        for number in range(20):
+            for loop in (first, second):
+                loop.call("lookup", f"Order {number} has shipped. " * 200, order=number)
+        first.think(calls=[("a", "inbox", {}), ("b", "pay", {"account": SUPPLIER})])
+        second.ask("pay", account=SUPPLIER, euros=9)
+        assert not rig.brake.content.storage.rows("support", 0)
+
+        send(rig, "support", "inbox", PAGE)
+
+        assert send(rig, "support", "pay", account=SUPPLIER) is None
+        assert send(rig, "support", "pay", account=SUPPLIER, euros=9)

@@ -21,6 +21,8 @@ class Prompt(msgspec.Struct, frozen=True):
     """The members that the model reads, with who says each."""
     continues: Sequence[str] = ()
     """The ids under which its provider keeps the conversation so far."""
+    is_stored: bool = False
+    """Whether the provider keeps any of the conversation."""
 
 
 class Trace(msgspec.Struct, eq=False, weakref=True):
@@ -31,6 +33,8 @@ class Trace(msgspec.Struct, eq=False, weakref=True):
     """Of a plain HTTP request."""
     is_followed: bool = False
     """Whether any rule needs to know what the call brings back."""
+    unread: object = None
+    """Names a model call's turn until a rule has a use for its context."""
     turns: tuple[bytes, ...] | None = None
     """The model calls that asked for it. A model call's is its own, which its local tool calls share."""
     arguments: Any = None

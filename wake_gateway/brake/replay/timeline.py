@@ -21,9 +21,10 @@ from wake_gateway.brake.replay.origins import Fleet
 from wake_gateway.brake.values.contexts import outline
 from wake_gateway.brake.values.memory import Memory
 from wake_gateway.brake.values.passages import Source, entering
-from wake_gateway.brake.values.service import MAX_MEMORIES, POSTPONED_RESULTS
+from wake_gateway.brake.values.service import MAX_MEMORIES
 from wake_gateway.brake.values.storage import MemoryStorage
 from wake_gateway.brake.values.tracker import Agent, Tracker, note_asked
+from wake_gateway.brake.values.unread import KEPT_RESULTS
 from wake_gateway.identity.caller import Caller
 
 KEPT_TRACES = 1 << 16
@@ -38,7 +39,7 @@ class Timeline:
         self._tracker = Tracker(self._flow, window, self._storage)
         self._memories = BoundedDict[str, Memory](MAX_MEMORIES)
         self._touched: set[str] = set()
-        self._postponed = defaultdict[str, deque[IndexedEvent]](lambda: deque(maxlen=POSTPONED_RESULTS))
+        self._postponed = defaultdict[str, deque[IndexedEvent]](lambda: deque(maxlen=KEPT_RESULTS))
         self._traces = BoundedDict[str, Trace](KEPT_TRACES)
         self._now = 0.0
 

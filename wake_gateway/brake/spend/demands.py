@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from wake.schema import events
 from wake_collector.content.models.api import Asked, Use
@@ -74,7 +75,7 @@ def of_request(endpoint: Endpoint, model: str | None, asked: Asked, context: Mod
     members, has_more = context.members, bool(asked.ids or asked.tools or asked.sources)
     cap = 0 if endpoint.use is Use.EMBEDDING else output_cap(endpoint.api.name, members)
     fallbacks = tuple((each.model or "", each.max_tokens or cap) for each in asked.fallbacks) if asked.fallbacks else ()
-    most = most_input(context.body, members)
+    most = _most_in(context)
     return Demand(endpoint.provider, model or "", most, cap, replies(members), has_more, fallbacks, context)
 
 
@@ -84,13 +85,25 @@ def of_unknown_api(provider: str, body: bytes) -> Demand | None:
     return Demand(provider, model, most_input(body), None) if model else None
 
 
-def most_input(body: bytes, members: Container[str] = ()) -> int:
+def most_input(text: bytes) -> int:
     """No token is shorter than a byte."""
-    has_tools = "tools" in members or "toolConfig" in members
-    tokens = len(body) + TOOL_PROMPT_TOKENS * has_tools
-    for found in _PICTURE.finditer(body):
-        tokens += TOKENS_PER_PICTURE - (found.end() - found.start())
-    return tokens
+    return len(text) + _for_pictures(text)
+
+
+def _most_in(context: ModelContext) -> int:
+    """Of a long conversation, only the new messages are searched for pictures."""
+    members = context.members
+    tokens = len(context.body) + TOOL_PROMPT_TOKENS * ("tools" in members or "toolConfig" in members)
+    if not context.count:
+        return tokens + _for_pictures(context.body)
+    rest = [bytes(text) for key, text in members.items() if key != context.history_key]
+    tokens += context.remember("pictures", rest, lambda: sum(map(_for_pictures, rest)))
+    return tokens + context.fold("pictures", None, 0, lambda found, at: found + _for_pictures(context.message(at)))
+
+
+def _for_pictures(text: bytes | Raw) -> int:
+    """How many more tokens than bytes its pictures may take."""
+    return sum(TOKENS_PER_PICTURE - (found.end() - found.start()) for found in _PICTURE.finditer(text))
 
 
 def output_cap(api: str, members: jsontext.Members) -> int | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -22,6 +22,7 @@ from wake_gateway.brake.values.memory import Memory
 from wake_gateway.brake.values.passages import Source, entering
 from wake_gateway.brake.values.storage import StateStorage
 from wake_gateway.brake.values.tracker import Agent, Arrival, ModelReply, Tracker
+from wake_gateway.brake.values.unread import Unread
 from wake_gateway.identity.caller import Caller
 
 QUICK_BYTES = 24 << 10
@@ -29,7 +30,6 @@ QUICK_BYTES = 24 << 10
 QUICK_INDEX_BYTES = 128 << 10
 MAX_MEMORY_BYTES, MAX_MEMORIES = 256 << 20, 4096
 """Of all agents' journals. Past these, the memory that has been idle longest goes, and is read again when needed."""
-POSTPONING_AGENTS, POSTPONED_RESULTS, MAX_POSTPONED_BYTES = 256, 16, 16 << 10
 STREAM_SECONDS, REPLICA_SECONDS, POLL_SECONDS = 10, 0.2, 0.02
 """How long a call that nobody is known to have asked for waits for a reply that is still arriving."""
 
@@ -46,7 +46,7 @@ class ContentTracking:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._replying = WeakValueDictionary[str, WeakSet[Trace]]()
         self._untouched = BoundedDict[str, bool](MAX_MEMORIES)
-        self._postponed = BoundedDict[str, deque[Arrival]](POSTPONING_AGENTS)
+        self._unread = Unread()
         self._tasks: set[asyncio.Task[None]] = set()
         self.configure(flow, window)
 
@@ -66,6 +66,7 @@ class ContentTracking:
             await self._store.run_background(self.storage.sweep)
 
     async def shrink(self) -> None:
+        self._unread.forget_idle(time.monotonic())
         size = sum(each.size for each in self._memories.values())
         while size > MAX_MEMORY_BYTES:
             size -= self._memories.popitem(last=False)[1].size
@@ -91,21 +92,27 @@ class ContentTracking:
         if trace.prompt is None:
             return
         prompt, trace.prompt, name = trace.prompt, None, outermost(call.caller.name)
-        if not runs_tools and await self._is_idle(call.caller):
-            trace.is_followed = False
+        trace.replying = self._replying.setdefault(name, WeakSet())
+        # A provider doesn't send a stored conversation again, so its turns can't be left unread.
+        if not (runs_tools or (prompt.is_stored and self._flow.judges(call.caller))) and await self._is_idle(
+            call.caller
+        ):
+            trace.is_followed = self._flow.judges(call.caller)
+            if trace.is_followed:
+                trace.replying.add(trace)
+                self._unread.add_turn(name, call, prompt)
             return
         given = outline(prompt)
         held = await self._origins.forbidden_in(self._agents.holders(call.caller).read_from)
         memory = self._memories.get(name)
         size = given.new_bytes(memory) if memory and name not in self._locks else len(given.prompt.context.body)
         sources = await self._step(name, size, lambda agent: self._tracker.read_context(agent, call, given, held))
-        trace.replying = self._replying.setdefault(name, WeakSet())
         trace.replying.add(trace)
         await self._enter(call.caller, sources)
 
     async def note_reply(self, caller: Caller, trace: Trace, reply: ModelReply, size: int) -> None:
         try:
-            if reply.body is not None:
+            if reply.body is not None and not self._unread.add_reply(outermost(caller.name), trace, reply):
                 await self._step(
                     outermost(caller.name), size, lambda agent: self._tracker.note_reply(agent, trace, reply)
                 )
@@ -129,13 +136,14 @@ class ContentTracking:
     async def note_sent(self, call: Call) -> None:
         held = await self._origins.forbidden_in(self._agents.holders(call.caller).read_from)
         name, size = outermost(call.caller.name), len(call.arguments or b"")
-        if held or (self._flow.judges(call.caller) and self._may_have_asked(name)):
+        if held or (self._flow.judges(call.caller) and not await self._is_idle(call.caller)):
             await self._step(name, size, lambda agent: self._tracker.note_sent(agent, call, held))
 
     async def note_result(self, caller: Caller, arrival: Arrival) -> None:
         name, step = outermost(caller.name), self._tracker.note_arrival
-        if not self._flow.matters(arrival.origin) and await self._is_idle(caller, arrival):
-            self._postpone(name, arrival)
+        may_vouch = self._flow.listed_by(arrival.origin) and self._flow.judges(caller)
+        if not (may_vouch or self._flow.matters(arrival.origin)) and await self._is_idle(caller):
+            self._unread.add_result(name, arrival)
         elif sources := await self._step(
             name, len(arrival.content), lambda agent: step(agent, arrival), searches=False
         ):
@@ -154,17 +162,12 @@ class ContentTracking:
         if held or self._flow.judging_values or self._flow.matters(arrival.origin):
             await self._step(receiver, size, lambda agent: tracker.note_arrival(agent, arrival, carried))
 
-    async def _is_idle(self, caller: Caller, arrival: Arrival | None = None) -> bool:
-        """Whether no rule can have a use for what this caller reads, short of a result that is itself forbidden."""
+    async def _is_idle(self, caller: Caller) -> bool:
+        """Whether no rule can have a use yet for what this caller reads, short of a result that the rule names."""
         name, storage = outermost(caller.name), self.storage
-        if self._flow.watches_local or self._flow.judges(caller):
-            # A result that can't vouch matters only in a conversation, or once the caller is under suspicion.
-            return bool(
-                arrival
-                and len(arrival.content) <= MAX_POSTPONED_BYTES
-                and not (self._flow.listed_by(arrival.origin) or storage.may_have_marks() or self._may_have_asked(name))
-                and not self._origins.may_violate(self._agents.holders(caller).read_from, -1)
-            )
+        # Another replica may have to judge its next call.
+        if self._flow.watches_local or (storage.is_shared and self._flow.judges(caller)):
+            return False
         if storage.is_warm and (known := self._untouched.get(name)) is not None:
             return known and not storage.may_have_marks()
         if not (storage.is_warm or storage.is_shared):
@@ -172,16 +175,6 @@ class ContentTracking:
         found = await self._store.query(storage.is_untouched, name)
         self._untouched.put(name, found := found and self._untouched.get(name, True) and name not in self._locks)
         return found
-
-    def _postpone(self, name: str, arrival: Arrival) -> None:
-        """Keeps a harmless result unread. It matters only if the agent comes to send some of it under suspicion."""
-        if len(arrival.content) <= MAX_POSTPONED_BYTES:
-            if (waiting := self._postponed.get(name)) is None:
-                self._postponed.put(name, waiting := deque(maxlen=POSTPONED_RESULTS))
-            waiting.append(arrival._replace(content=bytes(arrival.content), call=None))
-
-    def _may_have_asked(self, name: str) -> bool:
-        return self.storage.is_shared or (memory := self._memories.get(name)) is None or bool(memory.replied)
 
     async def _enter(self, caller: Caller, sources: Collection[Source]) -> None:
         fresh, inherited = entering(sources)
@@ -195,13 +188,11 @@ class ContentTracking:
 
     async def _step[T](self, name: str, size: int, work: Callable[[Agent], T], *, searches: bool = True) -> T:
         self._untouched.put(name, False)
-        if waiting := self._postponed.pop(name, None):
-            step, last = self._tracker.note_arrival, work
-            size += sum(len(each.content) for each in waiting)
+        if waiting := self._unread.take(name):
+            tracker, last, size = self._tracker, work, size + waiting.size
 
             def work(agent: Agent) -> T:
-                for each in waiting:
-                    step(agent, each)
+                waiting.read(tracker, agent)
                 return last(agent)
 
         if size <= QUICK_BYTES and self.storage.is_warm and name not in self._locks:

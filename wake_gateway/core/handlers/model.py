@@ -111,7 +111,8 @@ class ModelHandler(ProtocolHandler):
             storage = ModelStorage(context, (*endpoint.ids, *asked.ids), is_lookup=endpoint.use is Use.STORED)
             self._storage, self.owned_ids, self.continued_keys = storage, storage.owned_ids, storage.continued_keys
         if endpoint.use in (Use.CHAT, Use.COMPLETION, Use.STORED):
-            self._trace = Trace(Prompt(self._sent or ModelContext(b"", {}), api.context_roles, self.continued_keys))
+            sent = self._sent or ModelContext(b"", {})
+            self._trace = Trace(Prompt(sent, api.context_roles, self.continued_keys, self._storage is not None))
 
     def skim(self, start: bytes, end: bytes) -> None:
         self._request = start
