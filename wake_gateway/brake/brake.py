@@ -83,7 +83,7 @@ class Brake:
         self.misrouted = MisroutedPosts(store)
         self.open_calls = OpenCalls(self.replica)
         self._owners = Owners(store, self._rows)
-        self._budgets = Budgets(store)
+        self.budgets = Budgets(store)
         self.meter = Meter(store, config, self.notices, self._background.warn)
         self.aws = AwsSessions(self.replica, config, self.record_change)
         self._record = record
@@ -282,16 +282,16 @@ class Brake:
         matches = [self.replica.snapshot.match(call) for call in calls]
         budgets = []
         for position, match in enumerate(matches):
-            if match.with_goals and (denial := await self._budgets.done_denial(match.with_goals)):
+            if match.with_goals and (denial := await self.budgets.done_denial(match.with_goals)):
                 return Verdict(denial, position)
             budgets += match.budgets
-        if budgets and (spent := await self._budgets.spend(budgets)):
+        if budgets and (spent := await self.budgets.spend(budgets)):
             return Verdict(spent.denial, [spent in match.budgets for match in matches].index(True))
         # A halt may have landed, or a charter expired, while the call or the store was waited for.
         for position, call in enumerate(calls):
             if denial := self.stopped(call.caller, call.receiver) or matches[position].charter_denial(time()):
                 if budgets:
-                    await self._budgets.spend(budgets, -1)
+                    await self.budgets.spend(budgets, -1)
                 return Verdict(denial, position)
         return ALLOWED
 
@@ -332,7 +332,7 @@ class Brake:
     def record_success(self, call: Call, *, completed_task: str | None = None) -> Future[None] | None:
         goals = self.replica.snapshot.has_goals and self.replica.snapshot.match(call).goals
         try:
-            return self._budgets.record_success(call, goals, completed_task) if goals else None
+            return self.budgets.record_success(call, goals, completed_task) if goals else None
         except StateError as error:
             raise self._for_agents(error) from None
 
@@ -381,7 +381,7 @@ class Brake:
             raise StateUnavailable(f"it can't check its brake ({self.replica.untrusted_denial().causes[0]})")
 
     def _saves(self) -> list[Callable[[], Awaitable[None]]]:
-        return [self.origins.flush, self.processes.save, self._rows.save, self.tools.save]
+        return [self.origins.flush, self.processes.save, self._rows.save, self.tools.save, self.budgets.give_back]
 
     def _on_announcement(self, announcement: list[str]) -> None:
         # Fleets in other schemas of the database use the same channel, so the epoch must match.
@@ -401,13 +401,14 @@ class Brake:
         if is_full_reload:
             self.agents.learn(await self.store.run_priority(self.agents.stored, Namespace.AGENTS))
             self.agents.holders.cache_clear()
+            self.budgets.forfeit_blocks()
             for cache in (self.origins, self.content, self.processes, self.tools, self._owners, self.meter.accounts):
                 cache.forget()
         if state.clearings != self.replica.state.clearings and not self.store.is_exclusive:
             # Another replica may have deleted origins that the cache takes for stored.
             self.origins.forget()
         if is_full_reload or state.version != self.replica.state.version:
-            self._budgets.forget()
+            self.budgets.forget()
 
     def refusal_for(self, error: StateError) -> Verdict:
         self._background.warn("Wake refused a call", error)

@@ -91,7 +91,10 @@ class Applier:
         arrival = Arrival(
             origin, it.content, it.form, it.event.attributes[events.EVENT_ID] if it.event else None, it.call
         )
-        return self._brake.follow(self._brake.content.note_result(it.context.caller, arrival))
+        content, caller = self._brake.content, it.context.caller
+        return (
+            None if content.leave_unread(caller, arrival) else self._brake.follow(content.note_result(caller, arrival))
+        )
 
     def _note_talk(self, it: effects.NoteTalk) -> Future[None] | None:
         context, event = it.context, it.event.attributes[events.EVENT_ID]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _SEPARATOR = re.compile(r"[/#]")
@@ -40,6 +41,7 @@ def lineage_of_any(names: Iterable[str]) -> frozenset[str]:
     return frozenset(each for name in names for each in lineage(name))
 
 
+@lru_cache(4096)
 def outermost(name: str) -> str:
     """The agent whose sub-agent `name` is, at whatever depth, or else `name` itself."""
     return min(lineage(name), key=len)

@@ -8,6 +8,7 @@ from tests.support.brakes import OPERATOR, caller, eventually, message, other, t
 from wake_collector.errors import WakeError
 from wake_gateway.brake.policy.directives import Charter
 from wake_gateway.brake.state.store import StateChange
+from wake_gateway.brake.tracking import budgets
 
 pytestmark = pytest.mark.anyio
 
@@ -125,3 +126,16 @@ async def test_putting_a_charter_again_refills_nothing_unless_asked(start):
         assert await gateway.why(tool("billing")) == "budget"
         await gateway.charter(text, replace=True)
         assert [await gateway.why(tool("billing")) for _ in range(2)] == [None, "budget"]
+
+
+async def test_a_large_budget_is_charged_in_blocks_and_stays_exact(start, monkeypatch):
+    monkeypatch.setattr(budgets, "LEAST_ROOM", 50)
+    monkeypatch.setattr(budgets, "BUSY_SECONDS", 1e9)
+    async with start() as gateway:
+        await gateway.charter(BILLING + "[[budget]]\ncalls = 200")
+        for used in (10, 20):
+            assert [await gateway.why(tool("billing")) for _ in range(10)] == [None] * 10
+            if used == 20:
+                await gateway.restart()
+            assert (await gateway.queries.charters(OPERATOR))[0].used == [used]
+        assert [await gateway.why(tool("billing")) for _ in range(190)] == [None] * 180 + ["budget"] * 10

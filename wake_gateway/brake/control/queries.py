@@ -45,6 +45,7 @@ class ControlQueries:
 
     async def charters(self, operator: str) -> list[CharterReport]:
         charters, store = (await self._snapshot()).charters, self._brake.store
+        await self._brake.budgets.give_back()
         counts = await store.run_background(store.runtime.counts, [each.serial for each in charters])
         reports = []
         for each in charters:

@@ -135,18 +135,22 @@ class ContentTracking:
 
     async def note_sent(self, call: Call) -> None:
         held = await self._origins.forbidden_in(self._agents.holders(call.caller).read_from)
-        name, size = outermost(call.caller.name), len(call.arguments or b"")
         if held or (self._flow.judges(call.caller) and not await self._is_idle(call.caller)):
+            name, size = outermost(call.caller.name), len(call.arguments or b"")
             await self._step(name, size, lambda agent: self._tracker.note_sent(agent, call, held))
 
-    async def note_result(self, caller: Caller, arrival: Arrival) -> None:
-        name, step = outermost(caller.name), self._tracker.note_arrival
-        may_vouch = self._flow.listed_by(arrival.origin) and self._flow.judges(caller)
-        if not (may_vouch or self._flow.matters(arrival.origin)) and await self._is_idle(caller):
+    def leave_unread(self, caller: Caller, arrival: Arrival) -> bool:
+        """The quick way for a result, if it is known without the store that no rule has a use for it yet."""
+        name = outermost(caller.name)
+        if is_idle := self._is_known_idle(name) and not self._is_named(caller, arrival):
             self._unread.add_result(name, arrival)
-        elif sources := await self._step(
-            name, len(arrival.content), lambda agent: step(agent, arrival), searches=False
-        ):
+        return is_idle
+
+    async def note_result(self, caller: Caller, arrival: Arrival) -> None:
+        name, size, step = outermost(caller.name), len(arrival.content), self._tracker.note_arrival
+        if not self._is_named(caller, arrival) and await self._is_idle(caller):
+            self._unread.add_result(name, arrival)
+        elif sources := await self._step(name, size, lambda agent: step(agent, arrival), searches=False):
             await self._enter(caller, sources)
 
     async def note_talk(self, senders: Sequence[str], receiver: str, arrival: Arrival, *, is_reply: bool) -> None:
@@ -161,6 +165,13 @@ class ContentTracking:
             )
         if held or self._flow.judging_values or self._flow.matters(arrival.origin):
             await self._step(receiver, size, lambda agent: tracker.note_arrival(agent, arrival, carried))
+
+    def _is_named(self, caller: Caller, arrival: Arrival) -> bool:
+        flow = self._flow
+        return flow.matters(arrival.origin) or bool(flow.listed_by(arrival.origin) and flow.judges(caller))
+
+    def _is_known_idle(self, name: str) -> bool:
+        return bool(self._untouched.get(name)) and not (self._flow.watches_local or self.storage.may_have_marks())
 
     async def _is_idle(self, caller: Caller) -> bool:
         """Whether no rule can have a use yet for what this caller reads, short of a result that the rule names."""
