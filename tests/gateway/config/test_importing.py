@@ -73,6 +73,15 @@ def test_claude_codes_own_file_gives_the_users_servers_and_this_projects(tmp_pat
     assert list(routes(tmp_path)) == ["mine", "here"]
 
 
+def test_the_servers_of_a_piped_file_start_in_the_folder_of_wake_toml(tmp_path):
+    with tempfile.TemporaryFile("w") as file:
+        print(json.dumps({"mcpServers": {"files": FILES}}), file=file, flush=True)
+        source = Path(f"/dev/fd/{file.fileno()}")
+        Importer(source, tmp_path / "wake.toml", replaces=False, trusts=False, ask=lambda *_: None).run()
+
+    assert routes(tmp_path)["files"].cwd == tmp_path
+
+
 def test_claude_desktop_is_given_wake_stdio(tmp_path):
     report = run(tmp_path, {"My Files": FILES}, "Claude/claude_desktop_config.json")
 

@@ -18,6 +18,8 @@ MAX_DEPTH = 100
 _OFFSET = re.compile(r" near (\d+)")
 _BYTES, _CHARACTER = re.compile(r"\bb'(.*?)'"), re.compile(r"U\+([0-9A-Fa-f]{4,5})\b")
 _CLIENT_FOLDERS = (".vscode", ".cursor", ".codex")
+_PIPE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+"""Where a file seems to lie when it is /dev/stdin, or a shell's `<(command)`."""
 _OAUTH_KEYS = frozenset(("oauth", "auth", "scopes", "oauth_resource"))
 
 type Scalar = str | int | float | bool
@@ -100,7 +102,7 @@ def read_client_file(path: Path, folder: Path) -> ClientFile:
     listed = [each for each in inputs if isinstance(each, dict)] if isinstance(inputs, list) else []
     client = _client_of(path, found[0])
     project = path.parent.parent if path.parent.name in _CLIENT_FOLDERS else path.parent
-    if project == Path.home() or client is Client.CLAUDE_DESKTOP or path.parent.name == "User":
+    if project in (Path.home(), *_PIPE_FOLDERS) or client is Client.CLAUDE_DESKTOP or path.parent.name == "User":
         project = folder
     return ClientFile(client, found[-1], entries, {str(each.get("id")): each for each in listed}, project)
 
