@@ -104,7 +104,8 @@ class Session:
         self._settle()
         if self._may_have_stopped and not self._frozen_by:
             self._may_have_stopped = False
-            if (self._terminal.is_raw or self._expects_stop) and self._process.is_stopped():
+            terminal = self._terminal
+            if (terminal.is_raw or terminal.has_lent_keys or self._expects_stop) and self._process.is_stopped():
                 self._suspend()
 
     def _handle_signals(self) -> None:
@@ -152,7 +153,8 @@ class Session:
         self._settle()
         if not self._problem:
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-            os.kill(0 if self._terminal.is_interactive else os.getpid(), signal.SIGTSTP)
+            stops_job = self._terminal.is_interactive or self._terminal.has_lent_keys
+            os.kill(0 if stops_job else os.getpid(), signal.SIGTSTP)
             signal.signal(signal.SIGTSTP, handler)
         # It stays frozen, and will run when it is thawed.
         self._process.resume()

@@ -25,9 +25,12 @@ class Terminal:
         self.is_interactive = {0, 1} <= set(outer)
         """Otherwise the operator's terminal goes on editing lines, as other programs of a pipeline expect."""
         self.is_raw = self._is_reading = False
+        self.has_lent_keys = False
+        """Whether a command that reads a pipe has been given the keys, Ctrl-Z among them."""
         if not outer:
             return
         self._outer = next((each for each in outer if each), 0)
+        self._keys = 0 if 0 in outer else self._outer
         self._master, self._slave = os.openpty()
         self.streams = [self._slave if each in outer else each for each in range(3)]
         self._mode = termios.tcgetattr(self._outer)
@@ -35,6 +38,9 @@ class Terminal:
         if not self.is_interactive:
             mode[tty.OFLAG] &= ~termios.OPOST
             mode[tty.LFLAG] &= ~termios.ECHO
+        if 0 not in outer:
+            # A line editor may hold the operator's terminal, and its mode must not pass for the command's.
+            mode[tty.LFLAG] |= termios.ICANON
         termios.tcsetattr(self._slave, termios.TCSANOW, mode)
         self.resize()
         os.set_blocking(self._master, False)
@@ -49,24 +55,34 @@ class Terminal:
 
     def take(self) -> None:
         """Starts to pass the operator's keys on, unless this job is in the background."""
-        if self._is_reading or self.streams[0] == 0 or not self._is_foreground():
+        is_piped = self.streams[0] == 0
+        if is_piped and not self._wants_keys():
+            self.release()
             return
-        if self.is_interactive:
+        if self._is_reading or not self._is_foreground():
+            return
+        if self.is_interactive or is_piped:
             with suppress(termios.error):
-                self._mode, self.is_raw = tty.setraw(0, termios.TCSANOW), True
+                self._mode, self.is_raw = tty.setraw(self._keys, termios.TCSANOW), True
+                if is_piped:
+                    self.has_lent_keys = True
+                    # The sandbox's terminal still leaves line ends to this one.
+                    mode = termios.tcgetattr(self._keys)
+                    mode[tty.OFLAG] = self._mode[tty.OFLAG]
+                    termios.tcsetattr(self._keys, termios.TCSANOW, mode)
         self._is_reading = True
-        asyncio.get_running_loop().add_reader(0, self._copy_input)
+        asyncio.get_running_loop().add_reader(self._keys, self._copy_input)
         self.resize()
 
     def release(self) -> None:
         """Gives the terminal back as it was. Ctrl-C then reaches `wake run` itself."""
         if self._is_reading:
             self._is_reading = False
-            asyncio.get_running_loop().remove_reader(0)
+            asyncio.get_running_loop().remove_reader(self._keys)
         if self.is_raw:
             self.is_raw = False
             with suppress(termios.error):
-                termios.tcsetattr(0, termios.TCSANOW, self._mode)
+                termios.tcsetattr(self._keys, termios.TCSANOW, self._mode)
 
     def close(self) -> None:
         """Call it once the sandbox has ended. It waits until the last output is shown."""
@@ -74,6 +90,10 @@ class Terminal:
             os.close(self._slave)
             self._output.join()
             self.release()
+
+    def _wants_keys(self) -> bool:
+        """Whether the last program of a pipeline reads keys from /dev/tty, as `less` and `claude` do."""
+        return self.streams[1] != 1 and not termios.tcgetattr(self._slave)[tty.LFLAG] & termios.ICANON
 
     def _is_foreground(self) -> bool:
         try:
@@ -84,7 +104,7 @@ class Terminal:
 
     def _copy_input(self) -> None:
         try:
-            data = os.read(0, READ_BYTES)
+            data = os.read(self._keys, READ_BYTES)
         except BlockingIOError:
             return
         except OSError:
@@ -100,10 +120,10 @@ class Terminal:
         with suppress(BlockingIOError):
             data = data[os.write(self._master, data) :]
         if data:
-            loop.remove_reader(0)
+            loop.remove_reader(self._keys)
             loop.add_writer(self._master, self._type, data)
         elif loop.remove_writer(self._master) and self._is_reading:
-            loop.add_reader(0, self._copy_input)
+            loop.add_reader(self._keys, self._copy_input)
 
     def _copy_output(self) -> None:
         while select.select([self._master], [], []):

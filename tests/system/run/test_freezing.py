@@ -296,6 +296,31 @@ def test_the_terminal_passes_through_and_cannot_be_typed_into(stack, agent, fold
     assert not (folder / "injected").exists()
 
 
+def test_the_last_program_of_a_pipeline_gets_the_keys_that_it_asks_for(stack, agent, folder):
+    script = """
+        import tty
+        mode = tty.setraw(keys := os.open("/dev/tty", os.O_RDWR))
+        print("got", input())
+        print("key", os.read(keys, 1))
+        tty.tcsetattr(keys, tty.TCSANOW, mode)
+        os.kill(0, signal.SIGTSTP)
+    """
+    (folder / "agent.py").write_text(python(script)[-1])
+    screen, line = Screen(), " ".join(run_command(stack, agent, [sys.executable, "-Su", "agent.py"]))
+    streams, mode = dict.fromkeys(("stdin", "stdout", "stderr"), screen.slave), termios.tcgetattr(screen.slave)
+    shell = ["setsid", "--ctty", "bash", "--norc", "--noediting", "-i"]
+    with running(None, folder, agent, None, line=shell, **streams):
+        screen.type(f"echo piped | {line}\n")
+        screen.expect("got piped")
+        wait_for(lambda: termios.tcgetattr(screen.slave) != mode)
+        screen.type("q")
+        screen.expect("key b'q'\r\n")
+        screen.expect("Stopped")
+        screen.type("fg; echo status $?\n")
+        screen.expect("status 0")
+        assert termios.tcgetattr(screen.slave) == mode
+
+
 def test_losing_the_gateway_freezes_and_regaining_it_thaws(stack, agent, folder):
     with running(stack, folder, agent, python(DETACHING)) as process:
         wait_for_progress(folder, "main", "detached")
