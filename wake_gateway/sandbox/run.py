@@ -76,9 +76,13 @@ class Run:
 
     def execute(self, config: Config) -> int:
         """Returns the command's exit status."""
-        control, view = Control(config), self._view
-        attachment = Attachment(control, self._spec)
-        welcome = attachment.welcome
+        attachment = Attachment(control := Control(config), self._spec)
+        # The gateway lists the sandbox until its link closes, and may be stopped before this process exits.
+        with attachment.connection:
+            return self._execute(config, control, attachment)
+
+    def _execute(self, config: Config, control: Control, attachment: Attachment) -> int:
+        view, welcome = self._view, attachment.welcome
         if welcome.stopped:
             raise WakeError(
                 f"{self._spec.agent} was not started, because of {welcome.stopped}. See `wake halts` and `wake lift`, "

@@ -8,12 +8,15 @@ from contextlib import ExitStack
 from unittest.mock import Mock
 
 import msgspec
+import pytest
 
 from tests.support.ports import PATIENCE
 from tests.support.rig import Rig
+from wake_collector.errors import WakeError
 from wake_gateway.identity.local import OWNER_ID
 from wake_gateway.runtime.sandboxes.service import Sandboxes
-from wake_gateway.sandbox.link import MAX_MESSAGE_BYTES, Order, Ports, SandboxSpec
+from wake_gateway.sandbox import run
+from wake_gateway.sandbox.link import MAX_MESSAGE_BYTES, Order, Ports, SandboxSpec, Welcome
 from wake_gateway.sandbox.session import Session
 from wake_gateway.transport.listener import Listeners
 from wake_gateway.transport.stdio.servers import StdioServers
@@ -90,3 +93,14 @@ def test_a_run_whose_end_is_recorded_does_not_attach_again(tmp_path):
         asyncio.run(end())
 
     session._reattach.assert_not_called()
+
+
+def test_a_run_that_cannot_start_closes_its_link(monkeypatch):
+    ours, gateways = socket.socketpair()
+    monkeypatch.setattr(run, "Control", Mock())
+    monkeypatch.setattr(run, "Attachment", lambda *_: Mock(connection=ours, welcome=Welcome([], [], "halt-1")))
+
+    with gateways, pytest.raises(WakeError, match="halt-1"):
+        run.Run(run.RunRequest("support", ("true",), is_confined=False), print).execute(Mock())
+
+    assert ours.fileno() == -1
