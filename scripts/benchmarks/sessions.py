@@ -34,12 +34,14 @@ def rows(quick):
                     yield Row(f"{name}: the log for a turn", log / turns, "B", per_turn, "at a tenth", at_most=1.2)
                     continue
                 per_turn, bare = log / turns, bench.mitmdump()
-                cost, baseline = side_by_side(
+                cost, baseline, floor = side_by_side(
                     1 if quick else 3,
                     partial(cpu_for, wake, MESSAGES, wake.token, turns, image_bytes),
                     partial(cpu_for, bare, "/model/1024", "none", turns, image_bytes),
+                    partial(cpu_for, bench.copier(), "/model/1024", "none", turns, image_bytes),
                 )
                 yield Row(f"{name}: gateway CPU", cost, "s", baseline, "bare mitmdump", at_most=0.5)
+                yield Row("  a proxy that only copies bytes", floor, "s", baseline, "bare mitmdump")
                 yield spool_row(name, bench.wake(), turns, image_bytes)
 
 

@@ -40,6 +40,9 @@ def rows(quick):
             "/model/events/chat/completions", f"/events/{EVENTS}", texts.chat(1024, stream=True), 16, 8, streaming
         )
         yield Row("Model stream, CPU per SSE event", cost / EVENTS, "µs", baseline / EVENTS, BARE, at_most=0.4)
+        copier, stream = bench.copier(), [load.request(f"/events/{EVENTS}", texts.chat(1024, stream=True))]
+        [floor] = side_by_side(rounds, lambda: copier.cost(stream, 16, 8))
+        yield Row("  a proxy that only copies bytes", floor / EVENTS, "µs", baseline / EVENTS, BARE)
         for name, size, count, connections in (("100 KB", 100 << 10, 400, 32), ("4 MiB", 4 << 20, 24, 4)):
             body = texts.tool_call(size)
 
@@ -47,14 +50,16 @@ def rows(quick):
                 requests = [load.request(target, texts.renewed(body), token) for _ in range(count)]
                 return proxy.cost(requests, count, connections)
 
-            cost, baseline = side_by_side(
+            cost, baseline, floor = side_by_side(
                 rounds,
                 partial(new_content, wake, f"/mcp/mcp{size}", wake.token),
                 partial(new_content, bare, f"/mcp/{size}"),
+                partial(new_content, copier, f"/mcp/{size}"),
             )
             work = f"{name} of new content each way, CPU per call"
             yield Row(work, cost, "µs", baseline, BARE)
             yield Row(f"{work}, less one hash and scan", cost - hash_and_scan(body), "µs", baseline, BARE, at_most=1.2)
+            yield Row("  a proxy that only copies bytes", floor, "µs", baseline, BARE)
     yield from over_tls(rounds)
     yield from forward_proxy(rounds)
 

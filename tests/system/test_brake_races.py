@@ -222,14 +222,12 @@ def test_a_call_that_no_budget_or_rule_concerns_is_answered_without_the_database
     with Link(postgres, postgres.database()) as link, gateways(tmp_path, upstream, [link.url]) as [stack]:
         (stack.folder / "run.toml").write_text(BUDGET)
         stack.wake("charter", "put", "run.toml")
+        # Any result may bring back forbidden text, so every flow rule concerns it.
+        stack.path.write_text(stack.path.read_text().replace(NO_PAY, ""))
+        stack.control("reload")
         headers, link.broken = stack.headers("billing"), True
         with post(stack, headers, tool_call("lookup")) as reply:
             assert b"lookup" in reply.read()
-        link.broken = False
-        # A message carries origins, so every flow rule concerns it.
-        stack.path.write_text(stack.path.read_text().replace(NO_PAY, ""))
-        stack.control("reload")
-        link.broken = True
         with post(stack, headers, a2a_message(), "/a2a/relay") as reply:
             assert json.load(reply)["result"]["message"]["parts"] == [{"text": "ok"}]
         link.broken = False

@@ -42,7 +42,7 @@ class Relay:
     __slots__ = (
         *("_body_wait", "_client", "_has_written", "_head", "_incoming", "_inspection", "_is_chunked", "_is_ended"),
         *("_is_inspected", "_is_streaming", "_is_written", "_out", "_peer", "_task", "_transport", "_upstream"),
-        *("_ending", "_whole", "exchange", "moved"),
+        *("_ending", "_has_waited", "_whole", "exchange", "moved"),
     )
 
     def __init__(self, client: CallerConnection, incoming: IncomingRequest, head: Head, peer: Peer, now: float) -> None:
@@ -64,7 +64,7 @@ class Relay:
         self._out: list[bytes] = []
         self._whole: Reply | None = None
         self._has_written = self._is_streaming = self._is_chunked = self._is_ended = self._is_written = False
-        self._is_inspected = self._inspection is None
+        self._has_waited, self._is_inspected = False, self._inspection is None
 
     def start(self) -> None:
         # An eager task that never waits, as most don't, is never scheduled.
@@ -108,6 +108,8 @@ class Relay:
         if inspection is not None and not exchange.is_over and exchange.refusal is None:
             exchange.replace_request(*await inspection.request(context, exchange.request_as_sent()))
         if (outgoing := await exchange.decide()) is not None:
+            if sockets.is_loop_busy():
+                await asyncio.sleep(0)
             await self._send(outgoing)
 
     def _take_request(self) -> bool:
@@ -207,6 +209,10 @@ class Relay:
             self.pause()
             self._run_before_writing(self._flush_when_settled())
             return
+        if self._whole is not None and not self._has_waited and sockets.is_loop_busy():
+            self._has_waited = True
+            asyncio.get_running_loop().call_soon(self._flush_if_allowed)
+            return
         if out := self._take_output():
             self._has_written = True
             if len(out[-1]) < SEPARATE_WRITE_BYTES:
@@ -221,6 +227,10 @@ class Relay:
             sockets.when_sent(self._transport, self._close)
         else:
             self.moved = time.monotonic()
+
+    def _flush_if_allowed(self) -> None:
+        if self.exchange.may_go_on():
+            self.flush()
 
     def _take_output(self) -> list[bytes]:
         out, self._out = self._out, []
@@ -241,8 +251,7 @@ class Relay:
             elif (head := self._head) is not None:
                 self._head, self._is_inspected = (head[0], await inspection.stream_head(*head)), True
         self._task = None
-        if self.exchange.may_go_on():
-            self.flush()
+        self._flush_if_allowed()
         if not self._client.is_full:
             self.resume()
 

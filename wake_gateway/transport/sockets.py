@@ -18,6 +18,11 @@ _NONE = bytes(4)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
+def is_loop_busy() -> bool:
+    """If so, a write should wait for the loop's next turn. Writes made together wake their readers less often."""
+    return len(getattr(asyncio.get_running_loop(), "_ready", ())) > 1
+
+
 def has_unsent(transport: asyncio.WriteTransport) -> bool:
     """Linux tells what its own buffer holds. Elsewhere, only ours is known."""
     try:

@@ -23,7 +23,7 @@ EVENTS = 200
 CPU_CLOCK = 2
 NEVER = 'forbid(principal, action, resource == Wake::Tool::"wipe");'
 POLICIES = {
-    "when": """[[rules]]\nid = "no-drop"\ntools = ["*"]\nwhen = 'has(args.text) && args.text.contains("DROP TABLE")'""",
+    "when": """[[rules]]\nid = "no-drop"\ntools = ["*"]\nwhen = 'args.text.contains("DROP TABLE")'""",
     "values": '[[flow.rules]]\nid = "payee"\ntools = ["*"]\nforbid_origins = ["tool:inbox"]\n'
     'arguments = ["account"]\nvouched_by = ["user", "tool:suppliers"]',
     "limit": '[[limits]]\nid = "daily"\ncalls = 1000000000\nper = "24h"',
@@ -177,6 +177,11 @@ class Bench(ExitStack):
         port = free_port()
         mode = f"{mode or f'reverse:{self.url}'}@127.0.0.1:{port}"
         command = [BIN / "mitmdump", "-q", "--mode", mode, "--set", f"confdir={self.folder / 'mitmproxy'}", *options]
+        return self.enter_context(process(command, port))
+
+    def copier(self):
+        port = free_port()
+        command = [sys.executable, "-m", "scripts.benchmarks.traffic.copier", str(port), str(self.upstream)]
         return self.enter_context(process(command, port))
 
     def streaming_mitmdump(self):

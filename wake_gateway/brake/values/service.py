@@ -94,9 +94,8 @@ class ContentTracking:
         prompt, trace.prompt, name = trace.prompt, None, outermost(call.caller.name)
         trace.replying = self._replying.setdefault(name, WeakSet())
         # A provider doesn't send a stored conversation again, so its turns can't be left unread.
-        if not (runs_tools or (prompt.is_stored and self._flow.judges(call.caller))) and await self._is_idle(
-            call.caller
-        ):
+        must_read = runs_tools or (prompt.is_stored and self._flow.judges(call.caller))
+        if not must_read and await self._is_idle(call.caller):
             trace.is_followed = self._flow.judges(call.caller)
             if trace.is_followed:
                 trace.replying.add(trace)
@@ -148,8 +147,11 @@ class ContentTracking:
 
     async def note_result(self, caller: Caller, arrival: Arrival) -> None:
         name, size, step = outermost(caller.name), len(arrival.content), self._tracker.note_arrival
-        if not self._is_named(caller, arrival) and await self._is_idle(caller):
+        is_idle = not self._flow.matters(arrival.origin) and await self._is_idle(caller)
+        if is_idle and not self._is_named(caller, arrival):
             self._unread.add_result(name, arrival)
+        elif is_idle:
+            await self._run(name, size, lambda agent: step(agent, arrival), searches=False)
         elif sources := await self._step(name, size, lambda agent: step(agent, arrival), searches=False):
             await self._enter(caller, sources)
 
@@ -163,8 +165,13 @@ class ContentTracking:
             await self._step(
                 senders[0], size, lambda agent: tracker.note_answer(agent, arrival.origin[0], content, held)
             )
-        if held or self._flow.judging_values or self._flow.matters(arrival.origin):
-            await self._step(receiver, size, lambda agent: tracker.note_arrival(agent, arrival, carried))
+        if held or self._flow.matters(arrival.origin) or (self._flow.judging_values and self.storage.may_have_marks()):
+            await self._step(
+                receiver, size, lambda agent: tracker.note_arrival(agent, arrival, carried), searches=False
+            )
+        elif self._flow.judging_values:
+            # Stored at once, so that it can't pass for the user's words after a restart.
+            await self._run(receiver, size, lambda agent: tracker.note_arrival(agent, arrival), searches=False)
 
     def _is_named(self, caller: Caller, arrival: Arrival) -> bool:
         flow = self._flow
@@ -184,7 +191,7 @@ class ContentTracking:
         if not (storage.is_warm or storage.is_shared):
             await self._store.run_background(storage.warm)
         found = await self._store.query(storage.is_untouched, name)
-        self._untouched.put(name, found := found and self._untouched.get(name, True) and name not in self._locks)
+        self._untouched.put(name, found := found and self._untouched.get(name, True))
         return found
 
     async def _enter(self, caller: Caller, sources: Collection[Source]) -> None:
@@ -198,6 +205,7 @@ class ContentTracking:
                 await asyncio.shield(asyncio.wrap_future(write))
 
     async def _step[T](self, name: str, size: int, work: Callable[[Agent], T], *, searches: bool = True) -> T:
+        """From now on, all that reaches this agent is read."""
         self._untouched.put(name, False)
         if waiting := self._unread.take(name):
             tracker, last, size = self._tracker, work, size + waiting.size
@@ -206,6 +214,9 @@ class ContentTracking:
                 waiting.read(tracker, agent)
                 return last(agent)
 
+        return await self._run(name, size, work, searches=searches)
+
+    async def _run[T](self, name: str, size: int, work: Callable[[Agent], T], *, searches: bool) -> T:
         if size <= QUICK_BYTES and self.storage.is_warm and name not in self._locks:
             agent = Agent(name, memory := self._memory(name), time.time())
             is_ready = self._tracker.journal.is_current(memory, agent.now) or not (
