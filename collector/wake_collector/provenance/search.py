@@ -101,8 +101,10 @@ def _blocks_after(database: sqlite3.Connection, last: int) -> Iterator[tuple[int
 
 
 def _causes(event: IndexedEvent) -> bytes:
-    """The ids of the rules, halts and approvals that an event names."""
-    names = (*map(event.text, _CAUSES), *event.texts(events.WOULD_DENY))
+    """The ids of the rules, breakers, halts and approvals that an event names."""
+    names = [*map(event.text, _CAUSES), *event.texts(events.WOULD_DENY)]
+    if (operator := event.text(events.OPERATOR)).startswith("breaker:"):
+        names.append(operator)
     return _BETWEEN.join(map(fold, filter(None, names)))
 
 

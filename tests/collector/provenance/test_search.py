@@ -49,15 +49,17 @@ def test_any_part_of_a_value_is_found_in_any_script(scripts, at, text):
     assert scripts.json("log", "tail", "--search", text)["index"] == at
 
 
-def test_the_ids_of_rules_and_halts_are_found(history):
+def test_the_ids_of_rules_breakers_and_halts_are_found(history):
     history.event(events.DENIED, "a", {"halt": "x"}, {events.HALT_ID: "policy:no-pay-after-web"})
     history.tool("b", "pay", attributes={events.WOULD_DENY: ["policy:other", "policy:no-pay-abroad"]})
-    history.event(events.BRAKE, "", {}, {events.BRAKE_ID: "halt-3fa9"})
+    history.event(events.BRAKE, "", {}, {events.BRAKE_ID: "halt-3fa9", events.OPERATOR: "dana"})
+    history.event(events.BRAKE, "", {}, {events.BRAKE_ACTION: "trip", events.OPERATOR: "breaker:probing"})
     index = history.flush()
     assert found(index, "no-pay-after-web") == [0]
     assert found(index, "no-pay") == [0, 1]
     assert found(index, "no-pay", agent="b") == found(index, "no-pay", 1) == [1]
     assert found(index, "halt-3fa9") == [2]
+    assert (found(index, "probing"), found(index, "dana")) == ([3], [])
 
 
 def test_a_number_is_found_as_it_was_written_and_no_match_spans_two_passages(history):
