@@ -203,6 +203,28 @@ def test_a_graph_says_that_it_is_a_snapshot(page, stack, agent):
     expect(page.locator(".node.event")).to_have_count(2)
 
 
+@pytest.mark.parametrize("width", [1280])
+def test_a_check_clears_only_the_events_that_it_read(page):
+    def overtaken(route):
+        log = route.fetch().json()
+        audit = {"events": read, "findings": [], "halts": [], "traced": 0, "actions": 0, "traced_share": None}
+        verify = {"ok": True, "size": 0, "checkpoint": "old", "findings": [], "restored": []}
+        for check, report in (("audit", audit), ("verify", verify)):
+            log[check] = {"running": False, "last": {"report": report, "findings": 0, "finished": 0}}
+        route.fulfill(json=log | {"size": 49})
+
+    read = 0
+    page.route(re.compile(r"/api/log\b"), overtaken)
+    go(page, "log")
+    expect(page.locator(".verdict h2")).to_have_text("Verifying…")
+    expect(page.locator(".tile")).to_have_count(0)
+    go(page, "findings")
+    expect(page.locator(".empty h3")).to_have_text("Not audited yet")
+    read = 40
+    shows(page, page.locator(".empty"), "read 40 of the log's 49 events")
+    expect(page.locator(".empty h3")).to_have_text("No findings so far")
+
+
 # Last, since it ruins the stack.
 @pytest.mark.parametrize("width", [1280])
 def test_the_worst_fault_comes_first(page, stack):

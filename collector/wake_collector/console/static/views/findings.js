@@ -73,11 +73,6 @@ function body(log) {
   }
   const { report } = last;
   const share = report.traced_share === null ? "–" : `${Math.floor(report.traced_share * 100)}%`;
-  const clean = empty(
-    "check",
-    "No findings",
-    "No call passed a halt, no credential crossed between agents, no tool changed, and the record has no gap.",
-  );
   return [
     h(
       ".tiles",
@@ -93,12 +88,25 @@ function body(log) {
     card(
       "Findings",
       null,
-      last.findings ? report.findings.map(finding) : clean,
+      last.findings ? report.findings.map(finding) : clean(report.events, log.size),
       last.findings > report.findings.length &&
         h("p.more", `The first ${report.findings.length}. `, h("code", "wake audit --all"), " lists them all."),
     ),
     report.halts.length > 0 && card("Halts in the log", null, report.halts.slice(-MOST_HALTS).reverse().map(halt)),
   ];
+}
+
+/** An audit clears only the events that it read. */
+function clean(audited, size) {
+  if (size > audited) {
+    const about = `The last audit read ${number(audited)} of the log's ${counted(size, "event")}.`;
+    return empty("clock", audited ? "No findings so far" : "Not audited yet", about);
+  }
+  return empty(
+    "check",
+    "No findings",
+    "No call passed a halt, no credential crossed between agents, no tool changed, and the record has no gap.",
+  );
 }
 
 function finding({ check, message, at_ns, events }) {

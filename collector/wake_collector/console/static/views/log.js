@@ -61,6 +61,8 @@ export function logView(root, query, signal) {
   onState(() => {
     const { tone, title, about } = verdict();
     const report = state.log?.verify.last?.report;
+    // A run from before the damage, or before the first event, says nothing of the log as it is now.
+    const isOvertaken = report?.ok && (tone === "bad" || (!report.size && state.log.size > 0));
     patch(
       root,
       heading(
@@ -74,8 +76,7 @@ export function logView(root, query, signal) {
         h("span.badge", icon(tone === "good" ? "log" : tone ? "damaged" : "clock")),
         h("", h("h2", title), h("p", about)),
       ),
-      // A run that saw no damage says nothing of the log as it is now.
-      report && !(report.ok && tone === "bad") && details(report),
+      report && !isOvertaken && details(report),
       card(
         "Check it without this console",
         null,
