@@ -201,6 +201,14 @@ def test_the_keyboard_goes_from_search_to_the_details_and_back(page, details):
     expect(page.locator("h1")).to_have_text("translator called translate")
 
 
+@pytest.mark.parametrize("width", [1280])
+def test_a_box_shortens_the_cause_of_a_refusal_and_not_a_short_name(page):
+    go(page, "events?kind=denied")
+    page.locator("a.row").click()
+    name = page.locator(".node .deed .strong").first
+    assert name.bounding_box()["width"] == pytest.approx(name.locator("bdi").bounding_box()["width"], abs=0.001)
+
+
 def test_a_cycle_and_a_missing_parent_are_drawn(page, details, history):
     go(page, f"event?id={history.ids['looped']}")
     expect(page.locator(".edge")).to_have_count(3)
