@@ -160,6 +160,7 @@ def test_a_request_is_counted_everywhere_shown_exactly_and_approved_by_keyboard(
     shown = ["1234567.123456789012345678", r"rent\u{202e}\u{fe01}\u{3164}<b id=planted>"]
     expect(card.locator(".arguments dd")).to_have_text(shown)
     page.keyboard.press("a")
+    expect(page.get_by_role("dialog").locator(".arguments dd")).to_have_text(shown)
     page.keyboard.type("a known landlord")
     page.keyboard.press("Enter")
     expect(page.get_by_role("dialog").locator("h2")).to_have_text("Approved")
@@ -205,9 +206,14 @@ def test_a_link_opens_its_request_and_a_denial_reaches_the_agent(page, stack, ag
     press(page.get_by_role("dialog"), "Deny")
     press(page, "Done")
     assert "no such invoice" in post(stack, agent, tool_call("pay", {"amount": 700})).text
-    page.keyboard.press("j")
+    page.keyboard.press("k")
     expect(page.locator(".arguments dd")).to_have_text("600")
     assert states(stack)[other] == "open"
+    page.locator("h1").click()
+    ask(stack, agent, 800)
+    shows(page, page.locator("#side a", has_text="Approvals"), "2")
+    page.keyboard.press("j")
+    expect(page.locator('.request[aria-current="true"]')).to_have_attribute("data-key", linked)
 
 
 def test_a_changing_list_and_another_operator_never_redirect_an_answer(page, stack, agent):
@@ -296,10 +302,11 @@ def test_rows_stay_still_under_the_pointer_and_lift_says_what_it_frees(page, sta
     expect(page.get_by_role("dialog")).to_contain_text(f"{agent}-m")
     page.keyboard.press("Escape")
 
-    stack.control("halt", fleet=True)
+    stack.control("halt", fleet=True, reason="WHY " * 250)
     shows(page, halt, "Lift fleet")
     halt.click()
-    expect(page.get_by_role("dialog")).to_contain_text("whole fleet")
+    title = page.get_by_role("dialog").get_by_role("heading", name="whole fleet")
+    expect(title).to_be_in_viewport(ratio=0.9)
     page.keyboard.press("Escape")
     own = stack.control("halt", agents=[f"{agent}-m"])
     wait_for(lambda: poll(page) or own["id"] in halt.get_attribute("data-key"), "its own halt")

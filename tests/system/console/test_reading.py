@@ -176,6 +176,10 @@ def test_a_large_fleet_is_searched_and_keeps_its_place_and_the_ends_of_names(pag
 
     page.get_by_label("Find an agent").fill("WORKER-0")
     expect(page.locator(".agents tbody tr")).to_have_count(100)
+    listed = page.locator("a.agent")
+    for key, focused in (("Enter", listed.first), ("j", listed.nth(1)), ("ArrowUp", listed.first)):
+        page.keyboard.press(key)
+        expect(focused).to_be_focused()
     row = page.locator('tr[data-key="worker-080"] .agent')
     row.click()
     expect(page.locator("h1")).to_have_text("Events")

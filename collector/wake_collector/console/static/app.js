@@ -56,7 +56,7 @@ function onKey(event) {
     else location.hash = link("events", { focus: 1 });
   } else if (event.key === "j" || event.key === "k") {
     step(event.key === "j" ? 1 : -1);
-  } else if (["ArrowDown", "ArrowUp"].includes(event.key) && event.target.matches("a.row, .node")) {
+  } else if (["ArrowDown", "ArrowUp"].includes(event.key) && event.target.matches("a.row, a.agent, .node")) {
     event.preventDefault();
     step(event.key === "ArrowDown" ? 1 : -1);
   }
@@ -65,10 +65,10 @@ function onKey(event) {
 /** Moves through the rows of a list or the boxes of a graph. Above the first row is the search box. */
 function step(by) {
   const isInGraph = main.querySelector(".node") && !document.activeElement.matches("a.row");
-  const stops = [...main.querySelectorAll(isInGraph ? ".node" : "a.row")];
-  const from = stops.find((stop) => stop === document.activeElement) ?? main.querySelector(".node[aria-pressed=true]");
-  const at = stops.indexOf(from);
-  ((at === 0 && by < 0 && main.querySelector(".filters input")) || stops[Math.max(at + by, 0)])?.focus();
+  const stops = [...main.querySelectorAll(isInGraph ? ".node" : "a.row, a.agent")];
+  const chosen = main.querySelector(".node[aria-pressed=true], a.row[aria-current]");
+  const at = stops.indexOf(stops.find((stop) => stop === document.activeElement) ?? chosen);
+  ((at === 0 && by < 0 && main.querySelector("input[type=search]")) || stops[Math.max(at + by, 0)])?.focus();
 }
 
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";

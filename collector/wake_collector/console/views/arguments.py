@@ -1,10 +1,13 @@
 """A call's arguments as a person reads them, with every digit of every number."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+
+_LIKE_ANOTHER_VALUE = re.compile(r'[\s"]*(?:true|false|null|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|\[\]|\{\})[\s"]*')
 
 
 def parse_exactly(text: str | bytes, *, allows_repeats: bool = True) -> Any:
@@ -31,8 +34,13 @@ def named_arguments(given: object) -> list[tuple[str, str]]:
         with suppress(ValueError, RecursionError):
             given = parsed if isinstance(parsed := parse_exactly(given, allows_repeats=False), dict) else given
     if isinstance(given, dict):
-        return [(name, as_text(value)) for name, value in given.items()]
+        return [(name, _unmistakable(value)) for name, value in given.items()]
     return [] if given in (None, "") else [("", as_text(given))]
+
+
+def _unmistakable(value: object) -> str:
+    """A tool may take the string "false" for true, so such a string is shown in quotes."""
+    return f'"{value}"' if isinstance(value, str) and _LIKE_ANOTHER_VALUE.fullmatch(value) else as_text(value)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

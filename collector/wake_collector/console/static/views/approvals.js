@@ -33,7 +33,7 @@ const ENDINGS = {
   approved: ["good", "Approved", "The call may pass once."],
   used: ["good", "Approved", "The call has been made."],
   denied: ["bad", "Denied", "The agent is told so."],
-  gone: ["", "Closed", "It has expired, or its answer has run out."],
+  gone: ["", "Closed", "The brake holds no such request now. It may have expired, or its answer has run out."],
 };
 
 const openRequests = () => state.approvals?.value?.filter((each) => each.state === "open");
@@ -173,8 +173,15 @@ function requestCard(id, viewSignal) {
 const events = (id) => h("a", { href: link("events", { search: `approval:${id}` }) }, "See its events");
 const section = (title, ...body) => h("section", h("h3", title), body);
 
+function judgedArguments({ named, values }) {
+  return argumentList(
+    named,
+    values.map((each) => each.value),
+  );
+}
+
 function details(request, signal) {
-  const { caller, user, rules, why, values, named } = request;
+  const { caller, user, rules, why, values } = request;
   return [
     h(
       "section",
@@ -189,10 +196,7 @@ function details(request, signal) {
     ),
     section(
       "Arguments",
-      argumentList(
-        named,
-        values.map((each) => each.value),
-      ),
+      judgedArguments(request),
       request.arguments && h("details", h("summary", "Exactly as sent"), h(".quoted", textView(request.arguments))),
     ),
     values.length > 0 &&
@@ -254,10 +258,8 @@ function confirmAnswer(request, verb) {
       ? "It lets one call through, with exactly these arguments."
       : "The agent is told that a person denied the call, and why.",
     fields: [
-      facts(
-        ["Request", h("code", request.id)],
-        ...request.values.slice(0, 3).map(({ argument, value }) => [argument, h("code", value)]),
-      ),
+      facts(["Request", h("code", request.id)]),
+      h(".quoted", { tabindex: 0, role: "group", "aria-label": "Arguments" }, judgedArguments(request)),
       field(isApproval ? "Reason, for the log" : "Reason, for the log and the agent", {
         name: "reason",
         maxlength: 1000,
@@ -270,7 +272,8 @@ function confirmAnswer(request, verb) {
       const { expires } = await order(verb, { id: request.id, reason: form.get("reason") });
       const until = `${moment(expires).slice(0, 16)} UTC`;
       const next = isApproval
-        ? `A call that is still held goes on now. Otherwise it passes when the agent makes it again, until ${until}.`
+        ? `A call that is still held goes on now. Otherwise it passes when the agent makes it again, until ${until}. ` +
+          "A halt, a limit or another rule can still refuse it."
         : `The same call is refused until ${until}.`;
       return [h("h2", { id: "dialog-title" }, isApproval ? "Approved" : "Denied"), h("p", next)];
     },

@@ -59,6 +59,12 @@ export function fleetView(root, query, signal) {
     setQuery({ search: (search = target.value) });
     load();
   });
+  filter.onkeydown = async (event) => {
+    if (!["Enter", "ArrowDown"].includes(event.key) || event.isComposing) return;
+    event.preventDefault();
+    if (answer?.search !== search) await load();
+    agents.querySelector("a.agent")?.focus();
+  };
   put(
     root,
     heading("Fleet", "Every agent that calls through Wake, and what has entered it."),
