@@ -93,6 +93,11 @@ def numbers(prints: bytes) -> Sequence[int]:
     return array("q", prints)
 
 
+def of_number(number: int) -> bytes:
+    """The print that `numbers` gives this integer for."""
+    return array("q", [number]).tobytes()
+
+
 def words(prints: bytes) -> list[int]:
     """As `numbers`, without signs and separators, so that quoting and layout make no difference."""
     return list(compress(numbers(prints), kinds(prints)))

@@ -1,7 +1,7 @@
 """A call's arguments as a list of values, each with its prints."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -19,6 +19,12 @@ MAX_SPELLED_LENGTH = 64
 _NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,2})?")
 _LIST_SEPARATOR = re.compile(r"[,;]")
 _NAMED_MAILBOX = re.compile(r"[^<>@]*<([^<>]+)>")
+_QUOTED_NAME = re.compile(r'"[^"<>@]{0,100}" ?(?=<)')
+_LIST_ITEM = re.compile(r"""[^\s"\[\]]+""")
+_PREFIX = re.compile(r"https?://|mailto:|tel:|[#@](?=[^\W\d][\w-]*$)", re.IGNORECASE)
+_PORT_OR_FRAGMENT = re.compile(r"[\w.-]+(?::\d|/[^\s#]*#)\S*")
+# Seconds or finer since 1970, a date and time in digits alone, or a round sum.
+_TIME_OR_SUM = re.compile(r"1\d{9}(?:\d{3}){0,3}|20\d\d[01]\d[0-3]\d[0-2]\d[0-5]\d(?:[0-5]\d)?|[1-9]\d{0,3}0{5,}")
 _reader = ArgumentReader()
 
 
@@ -33,7 +39,12 @@ class Value:
     def spellings(self) -> list[bytes]:
         """The prints of each way to write it that means the same."""
         found = [self.prints]
-        if len(text := self.text) <= MAX_SPELLED_LENGTH:
+        if prefix := _PREFIX.match(text := self.text):
+            found.append(prints.prints_of(text[prefix.end() :]) or self.prints)
+        elif _PORT_OR_FRAGMENT.fullmatch(text):
+            # Only after a scheme are these part of one term.
+            found.append(prints.prints_of(f"http://{text}"))
+        if len(text) <= MAX_SPELLED_LENGTH:
             found += map(prints.prints_of_terms, normal.spellings(text)[1:])
             if _NUMBER.fullmatch(text) and (text[0] != "0" or text.startswith("0.")):
                 number = float(text)
@@ -60,6 +71,11 @@ class Value:
     def is_address(self) -> bool:
         return any(each.prints == self.prints for each in self.addresses)
 
+    @property
+    def may_be_worked_out(self) -> bool:
+        """Whether it has the shape of a time or a sum, though it is as long as an account number."""
+        return _TIME_OR_SUM.fullmatch(self.text) is not None
+
     @cached_property
     def host(self) -> bytes:
         """The print of a URL's host. Empty for all else, and for a URL that servers may read in different ways."""
@@ -76,8 +92,10 @@ class Value:
         """The addresses of a list such as `Ann <ann@a.com>, bob@a.com`. Empty for any other text."""
         if not self.addresses or self.is_address:
             return []
-        parts = [each.strip() for each in _LIST_SEPARATOR.split(self.text) if each.strip()]
-        found = [Value(self.path, named[1] if (named := _NAMED_MAILBOX.fullmatch(each)) else each) for each in parts]
+        found = []
+        for part in map(str.strip, _LIST_SEPARATOR.split(_QUOTED_NAME.sub("", self.text))):
+            whole = Value(self.path, named[1] if (named := _NAMED_MAILBOX.fullmatch(part)) else part)
+            found += [whole] if whole.is_address else [Value(self.path, each) for each in _LIST_ITEM.findall(part)]
         return found if all(each.is_address for each in found) else []
 
 
@@ -123,19 +141,16 @@ class Arguments:
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
+        # A word that names a sibling only says what kind of object this is, as in {"kind": "image", "image_url": ...}.
+        kinds = {key.partition("_")[0] for key in value} if path else ()
         for key, each in value.items():
             # An object may list payees or recipients by its keys.
             if not key.isalpha() and normal.is_address(key):
                 yield path or key, key
-            if not (path and _names_a_sibling(each, value)):
+            if not (isinstance(each, str) and each in kinds and each.isalpha()):
                 yield from _leaves(each, f"{path}.{key}" if path else key)
     elif isinstance(value, list):
         for each in value:
             yield from _leaves(each, path)
     elif value is not None and not isinstance(value, bool):
         yield path, str(value)
-
-
-def _names_a_sibling(word: object, members: Collection[str]) -> bool:
-    """Such a word only says what kind of object this is, as in {"kind": "image", "image_url": ...}."""
-    return isinstance(word, str) and word.isalpha() and any(key.partition("_")[0] == word for key in members)

@@ -2,14 +2,13 @@
 
 import re
 import secrets
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import Raw
 
-from wake_collector.content import normal, prints, segments
+from wake_collector.content import prints, segments
 from wake_collector.content.fingerprints import digest
 from wake_collector.content.models.reader import model_speech
 from wake_collector.content.segments import Segment, same_tool
@@ -22,9 +21,7 @@ from wake_gateway.brake.values.memory import Began, Called, Memory, Request, Tur
 from wake_gateway.brake.values.passages import (
     KEY_BYTES,
     SENT,
-    USER,
     Passage,
-    Piece,
     Role,
     Source,
     disguised_passages,
@@ -35,6 +32,7 @@ from wake_gateway.brake.values.passages import (
     result_prints,
     text_digest,
 )
+from wake_gateway.brake.values.prompts import UNCLEARED, PromptReader
 from wake_gateway.brake.values.storage import Storage
 from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.protocols import jsontext
@@ -42,13 +40,11 @@ from wake_gateway.protocols import jsontext
 MAX_UNANSWERED = 256
 QUOTED_WORDS = 12
 """So many words of a result in the model's own message keep that result's origins in the context."""
-HANDED_DOWN_BYTES = 32 * prints.SIZE
 DISTINCT_TEXT = 64
 """A result of this length is known by its text alone."""
 
 # Clients move this from message to message. Its quotes can't stand inside a string, where they would be escaped.
 _CACHE_CONTROL = re.compile(rb'"cache_control"\s*:\s*\{[^{}]*\}')
-_UNCLEARED = Source(Role.MODEL)
 
 type _Read = tuple[tuple[Passage, ...], tuple[Request, ...]]
 
@@ -122,15 +118,16 @@ class ContextReader:
         storage: Storage,
         flow: FlowRules,
         route: str,
+        now: float,
         *,
         is_delegate: bool,
-        is_cut: bool,
     ) -> None:
-        """A delegate's prompt was written by another agent. `is_cut` says that recent text has been forgotten."""
+        """A delegate's prompt was written by another agent."""
         self.local_requests: list[Value] = []
         """What the agent is now seen to have sent to tools of its own."""
         self._agent, self._memory, self._storage, self._flow, self._route = agent, memory, storage, flow, route
-        self._is_delegate, self._is_cut = is_delegate, is_cut
+        self._is_delegate = is_delegate
+        self._prompts = PromptReader(memory, flow, now, is_delegate=is_delegate)
         self._base: Turn | None = None
         self._sent: dict[Request, str] = {}
 
@@ -171,7 +168,7 @@ class ContextReader:
         if isinstance(value, str) and jsontext.opener(text) != b'"':
             # It can't be told who says what in it.
             pieces = self._memory.copies.pieces(given := prints.prose(value))
-            return tuple(divided(passage(_UNCLEARED, given), pieces)), waiting
+            return tuple(divided(passage(UNCLEARED, given), pieces)), waiting
         for segment in model_speech({member: [value] if member == "messages" else value}, None).sent:
             if segment.role == segments.REQUEST:
                 request = request_of(segment)
@@ -186,7 +183,7 @@ class ContextReader:
             elif segment.role == segments.SAID:
                 found += self._quoted(segment.text)
             elif segment.text:
-                found += self._prompt(segment.text)
+                found += self._noted(self._prompts.read(segment.text, self._base))
         return tuple(found), waiting
 
     def _referred_to(self, result: Segment) -> tuple[Request, list[Passage]]:
@@ -196,27 +193,6 @@ class ContextReader:
                 if request.id == result.call:
                     return request, _as_sent(self._memory, turn)
         return Request(result.call, "unknown", 0), []
-
-    def _prompt(self, text: str) -> list[Passage]:
-        given = prints.prose(text)
-        named = [text[slice(*span)] for _, span in normal.addresses(text)] if self._is_delegate else []
-        pieces = self._memory.copies.pieces(given, set(prints.words(prints.prints_of(" ".join(named)))))
-        pieces = [each for each in pieces if each.end - each.start > prints.SIZE or self._is_foreign(each.source)]
-        own = self._noted(divided(passage(_UNCLEARED if self._is_cut else USER, given), pieces))
-        return own + self._handed_down(pieces, len(given))
-
-    def _handed_down(self, pieces: Sequence[Piece], size: int) -> list[Passage]:
-        """A sub-agent's task or a summary goes on with the conversation whose model wrote it, and has the same user."""
-        written = Counter[str | None]()
-        for piece in pieces:
-            written[piece.event] += (piece.end - piece.start) * (piece.source.role is Role.MODEL)
-        authors = {event for event, length in written.items() if length >= min(size / 4, HANDED_DOWN_BYTES)}
-        turns = (
-            [each for each in self._memory.replied.values() if each.reply and each.reply.event in authors]
-            if authors
-            else []
-        )
-        return [each for turn in turns[-1:] for each in turn.passages if each.source.role is Role.USER]
 
     def _quoted(self, text: str) -> list[Passage]:
         if len(text) < QUOTED_WORDS * 2 or not any(map(self._matters, self._memory.sources)):
@@ -236,14 +212,16 @@ class ContextReader:
             return memory.among_passages(called.result)
         given = result_prints([_as_written(text, message)])
         source, event = Source(Role.RESULT, (self._route, f"tool:local:{request.tool}"[: MAX_NAME_LENGTH + 1])), None
-        if known := next((each for one in alike for each in memory.among_passages(one.result)), None):
+        known = next((each for one in alike for each in memory.among_passages(one.result)), None)
+        if known := known or self._reworded(request):
             source, event = known.source, known.event
         elif forgotten := self._forgotten(request):
             source = forgotten
         elif (sent := self._sent.get(request)) and not memory.was_tied(request.arguments):
             self.local_requests.append(Value("", sent))
         whole = passage(source, given, event)
-        pieces = [each for each in memory.copies.pieces(given) if self._matters(each.source) and each.source != source]
+        pieces = [each for each in memory.copies.pieces(given) if self._matters(each.source)]
+        pieces = [each for each in pieces if each.whole or each.source != source]
         if self._storage.may_have_marks():
             pieces += marked_pieces(whole, prints.prose(self._sent.get(request, "")), self._storage.find_marks)
         hidden = disguised_passages(source, [text], event) if self._matters(source) else []
@@ -256,6 +234,12 @@ class ContextReader:
             return found
         found = self._memory.by_text.get(text)
         return found if found and (length >= DISTINCT_TEXT or same_tool(request.tool, found.tool)) else None
+
+    def _reworded(self, request: Request) -> Passage | None:
+        """A forbidden result, where a framework changed both the call's arguments and the result's text."""
+        calls = self._memory.unasked_since(self._base, request.tool) if self._base else []
+        results = (each for one in calls for each in self._memory.among_passages(one.result[:1]))
+        return next((each for each in results if self._matters(each.source)), None)
 
     def _forgotten(self, request: Request) -> Source | None:
         """A call to a forbidden tool is remembered for longer than its result."""
@@ -271,9 +255,6 @@ class ContextReader:
 
     def _matters(self, source: Source) -> bool:
         return any(map(self._flow.matters, source.origins))
-
-    def _is_foreign(self, source: Source) -> bool:
-        return self._is_delegate or source.is_message or self._matters(source)
 
 
 def request_of(segment: Segment) -> Request:

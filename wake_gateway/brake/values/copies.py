@@ -77,6 +77,15 @@ class CopyIndex:
             start = end
         return found
 
+    def held_by(self, words: Set[int], events: Set[str | None]) -> set[int]:
+        """Those of these identifiers that came with one of these events, unless a user had given them first."""
+        found = set()
+        for word in self._by_word.keys() & words:
+            holders = [self._passages[place >> _PLACE_BITS] for place in self._by_word[word]]
+            if holders[0].source.role is not Role.USER and any(each.event in events for each in holders):
+                found.add(word)
+        return found
+
     def phrase_sources(self, own: list[int], starts: Iterable[int]) -> dict[int, Source]:
         """Where the `COPIED_WORDS` from each of these places first came from, if they are all from one passage."""
         self.index()

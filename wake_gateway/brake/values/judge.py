@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from wake_collector.content import normal, prints
@@ -22,7 +22,7 @@ MAX_JOINED_LENGTH = 64
 _SHORT_NUMBER = re.compile(r"\d{1,4}")
 _NAME_PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _NUMBER_SIGNS = ("#", "id", "number", "no")
-_QUOTES = (prints.BREAK, *map(prints.print_of, "'\"`"))
+QUOTES = (prints.BREAK, *map(prints.print_of, "'\"`"))
 _JOINERS = tuple(map(prints.print_of, (",", "and", "or")))
 _LOCAL_PATH = re.compile(r"(?:~|\.)?/(?!/)[^\s\\:@*?$`;|&%{}\[\]<>()]{1,255}")
 
@@ -71,7 +71,7 @@ class Judge:
 
     def findings(self, tool: str, paths: Sequence[str], arguments: Arguments) -> list[Finding]:
         named = arguments.beneath(paths)
-        others = [each for each in arguments.values if each not in named]
+        others = list(filterfalse(set(named).__contains__, arguments.values))
         return list(islice(self._findings(tool, named, others), MAX_FINDINGS))
 
     def _findings(self, tool: str, named: list[Value], others: list[Value]) -> Iterator[Finding]:
@@ -81,7 +81,7 @@ class Judge:
                 if not (self._is_vouched(value, tool) or (is_alone and self._is_link_pointed_at(value))):
                     yield self.traced(value)
         for value in (address for each in others for address in each.addresses):
-            if not self.is_known(value):
+            if not (self.is_known(value) or self.is_worked_out(value)):
                 yield self.traced(value)
         yield from self._split_addresses(others)
         for value in () if named else others:
@@ -95,6 +95,10 @@ class Judge:
             or self._has_voucher(value, self._unforbidden, self._forbidden_results if in_fields else None)
         )
 
+    def is_worked_out(self, value: Value) -> bool:
+        """Whether it is a time or a sum that no forbidden text gave."""
+        return value.may_be_worked_out and self._evidence.is_whole and not self._forbidden.first(value.spellings)
+
     def givers(self, sought: bytes) -> tuple[Origin, ...]:
         """The tools whose results held this before the agent sent it."""
         hits = islice(self._forbidden_results.hits(sought), MAX_HITS_READ)
@@ -106,8 +110,14 @@ class Judge:
 
     def is_clean(self, sought: bytes) -> bool:
         """Whether these words stand in the user's text, or in a result that isn't forbidden before they were sent."""
-        found = self._user.first([sought]) or self._unforbidden.first([sought])
-        return found is not None and (found.passage.source.role is Role.USER or self._is_first(found, [sought]))
+        return bool(self._user.first([sought]) or self.clean_result(sought))
+
+    def clean_result(self, sought: bytes) -> Hit | None:
+        found = self._unforbidden.first([sought])
+        return found if found and self._is_first(found, [sought]) else None
+
+    def is_only_forbidden(self, sought: bytes) -> bool:
+        return self._forbidden.first([sought]) is not None and not self.is_clean(sought)
 
     def _is_vouched(self, value: Value, tool: str) -> bool:
         return self._is_given(value, tool) or self._is_link_within_site(value) or self._is_built_path(value, tool)
@@ -115,7 +125,7 @@ class Judge:
     def _is_given(self, value: Value, tool: str) -> bool:
         if not any(prints.kinds(value.prints)):
             # Such as / or *, which any text has among its punctuation.
-            quoted = [mark + value.prints + mark for mark in _QUOTES]
+            quoted = [mark + value.prints + mark for mark in QUOTES]
             return bool(
                 self._listed.first([value.prints], Shape.WHOLE_FIELD)
                 or (self.vouchers.has_user and self._user.first(quoted))
@@ -129,7 +139,7 @@ class Judge:
             return True
         # The prompt may hold so short a number by chance, as in a date. It must stand alone, or after a word for it.
         names = _parts_of(f"{tool} {value.path}")
-        labels = {*_QUOTES, *map(prints.print_of, (*_NUMBER_SIGNS, *names, *(f"{each}s" for each in names)))}
+        labels = {*QUOTES, *map(prints.print_of, (*_NUMBER_SIGNS, *names, *(f"{each}s" for each in names)))}
         hits = islice(self._user.hits(value.prints), MAX_HITS_READ)
         return any(_before_list(hit) in labels for hit in hits)
 

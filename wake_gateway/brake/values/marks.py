@@ -46,7 +46,9 @@ def marks_for(
     found: dict[int, Mark] = {}
     for value in values:
         for each in _identifiers(value):
-            if len(each.prints) == SIZE and not all(judge.is_known(each, in_fields=False) for judge in judges):
+            if len(each.prints) == SIZE and not all(
+                judge.is_known(each, in_fields=False) or judge.is_worked_out(each) for judge in judges
+            ):
                 is_field = all(judge.is_known(each) for judge in judges)
                 found[prints.numbers(each.prints)[0]] = replace(
                     plain, is_field=is_field, found_in=judges[0].givers(each.prints)

@@ -5,6 +5,7 @@ Entries are stored, so a field can't be renamed or moved.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import msgspec
 
@@ -112,6 +113,7 @@ class Turn:
     sources: frozenset[Source]
     """Of all the passages in its context that have an origin."""
     is_whole: bool
+    number: int
     approved: tuple[Passage, ...] = ()
     reply: Replied | None = None
     is_continued: bool = False
@@ -151,6 +153,9 @@ class Memory:
         self.replied = BoundedDict[bytes, Turn](RECENT_REPLIES)
         self.calls: dict[int, list[Called]] = {}
         self.by_text: dict[bytes, Called] = {}
+        self.sent_for: dict[str, bytes] = {}
+        """By the event of a call that no model asked for exactly, the key of what it sent."""
+        self._unasked = BoundedDict[str, tuple[Called, int]](CACHED_CALLS)
         self.sources: set[Source] = set()
         self.messages = BoundedDict[object, tuple[tuple[Passage, ...], tuple[Request, ...]]](CACHED_MESSAGES)
         """What each message of a context was read as, with the requests that were then unanswered."""
@@ -244,7 +249,23 @@ class Memory:
     def was_tied(self, arguments: int) -> bool:
         return arguments in self._tied
 
+    def unasked_since(self, turn: Turn, tool: str) -> list[Called]:
+        """Calls to this tool, since this turn, with arguments that no model gave. Frameworks fill in defaults."""
+        return [each for each, turns in self._unasked.values() if turns > turn.number and same_tool(tool, each.tool)]
+
+    def awaiting_code(self, count: int, now: float) -> list[Turn]:
+        """Among the latest replies, those whose conversation has not gone on, and which led to no call."""
+        return [
+            turn
+            for turn in islice(reversed(self.replied.values()), count)
+            if turn.reply and _is_due(turn, now)
+            if not (turn.reply.requests and all(self.was_tied(each.arguments) for each in turn.reply.requests))
+        ]
+
     def _apply_called(self, called: Called) -> None:
+        if called.sent:
+            self._unasked.put(called.tool, (called, len(self.turns)))
+            self.sent_for |= {each.event: called.sent for each in self.among_passages(called.result[:1]) if each.event}
         alike = self.calls.setdefault(called.arguments, [])
         alike[:] = [*alike[1 - MAX_ALIKE * 4 :], called]
         self.by_text[called.text] = called
@@ -274,7 +295,8 @@ class Memory:
         if new := {each.source for each in added if each.source.origins} - sources:
             sources |= new
         length, approved = len(transcript.passages), base.approved if base else ()
-        turn = Turn(began.turn, base, transcript, length, system, began.requests, sources, is_whole, approved)
+        number = len(self.turns)
+        turn = Turn(began.turn, base, transcript, length, system, began.requests, sources, is_whole, number, approved)
         self.turns[turn.id], self._latest = turn, transcript
         if began.history:
             alike = self.by_history.setdefault(began.history, [])

@@ -1,5 +1,6 @@
 """Passages: the fingerprints of one text, with who said it. They are stored, so a field can't be renamed."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from hashlib import sha256
@@ -19,6 +20,10 @@ from wake_gateway.protocols import jsontext
 KEY_BYTES = 12
 MAX_DEPTH = 100
 MAX_RECORD_BYTES = 256 * SIZE
+MAX_MAILBOX_LENGTH = 200
+
+# A name of up to three words, each with a capital unless it is the only one, so that a sentence is none.
+_MAILBOX = re.compile(r"""("?(?:[^\s<>@"]+|[^\Wa-z][\w.',-]*(?: [^\Wa-z][\w.',-]*){1,2})"?) <([^\s<>@]+@[^\s<>@]+)>""")
 
 
 class Role(IntEnum):
@@ -80,6 +85,8 @@ class Piece(NamedTuple):
 
 
 USER, SENT = Source(Role.USER), Source(Role.SENT)
+REFUSAL = Source(Role.DISGUISED)
+"""Wake's own words about a value."""
 
 
 def passage(source: Source, given: bytes, event: str | None = None, sites: bytes = b"") -> Passage:
@@ -190,7 +197,9 @@ def _scalars(value: object) -> Iterator[str]:
     waiting = [value]
     while waiting:
         if type(each := waiting.pop()) is str:
-            yield each
+            mailbox = each.endswith(">") and len(each) <= MAX_MAILBOX_LENGTH and _MAILBOX.fullmatch(each)
+            # A mail's header is a record of its own: a name and an address. Three fields keep keys and values paired.
+            yield from (mailbox[1], "<", mailbox[2]) if mailbox else (each,)
         elif isinstance(each, dict):
             waiting.append("")
             for member in reversed(each.items()):

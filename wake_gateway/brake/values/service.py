@@ -28,6 +28,8 @@ from wake_gateway.identity.caller import Caller
 QUICK_BYTES = 24 << 10
 """A step on more new text than this takes a thread."""
 QUICK_INDEX_BYTES = 128 << 10
+SHORT_CALL_BYTES = 4 << 10
+"""Each phrase of a longer call may be sought in all that its agent has read, so that counts towards its size."""
 MAX_MEMORY_BYTES, MAX_MEMORIES = 256 << 20, 4096
 """Of all agents' journals. Past these, the memory that has been idle longest goes, and is read again when needed."""
 STREAM_SECONDS, REPLICA_SECONDS, POLL_SECONDS = 10, 0.2, 0.02
@@ -123,6 +125,8 @@ class ContentTracking:
         """`rules` are places in `flow`, which a reload may have replaced meanwhile."""
         tracker = self._tracker if flow is self._flow else Tracker(flow, self._window, self.storage)
         name, size, began = outermost(call.caller.name), len(call.arguments or b""), time.monotonic()
+        if size > SHORT_CALL_BYTES and (memory := self._memories.get(name)):
+            size *= 1 + int(memory.size) // QUICK_INDEX_BYTES
         while True:
             found = await self._step(name, size, lambda agent: tracker.judge(agent, call, rules))
             # A client may act on a streamed call before the reply has ended, and perhaps on another replica.

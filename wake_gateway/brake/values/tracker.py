@@ -26,6 +26,7 @@ from wake_gateway.brake.values.judge import Finding, Judge, Vouchers
 from wake_gateway.brake.values.marks import Mark, marked_pieces, marks_for
 from wake_gateway.brake.values.memory import Approved, Called, Memory, Replied, Tied, Turn
 from wake_gateway.brake.values.passages import (
+    REFUSAL,
     SENT,
     USER,
     Passage,
@@ -100,9 +101,7 @@ class Tracker:
             )
             return ()
         is_delegate = len(lineage(call.caller.name.partition("#")[0])) > 1
-        reader = ContextReader(
-            name, memory, self._storage, self._flow, call.route, is_delegate=is_delegate, is_cut=now < memory.cut_until
-        )
+        reader = ContextReader(name, memory, self._storage, self._flow, call.route, now, is_delegate=is_delegate)
         turn = reader.read(given)
         _trace(call).turns = (turn.id,)
         sources = turn.sources.union(each.source for each in turn.system if each.source.origins)
@@ -154,11 +153,13 @@ class Tracker:
                     # The agent's code may have read a result that its model never saw.
                     finding = Finding(value, hit) if hit else Judge(vouchers, _loose(agent)).traced(value)
                     values[value.path, value.text] = described(finding, vouchers, event, is_whole=evidence.is_whole)
+            # A framework may hand the refusal to the model as a user's message, and it names the value.
+            agent.memory.keep([passage(REFUSAL, prints.prose(each.reason)) for each in values.values()])
             given = BREAK.join((b"", *flagged, b""))
             found[place] = Judgement(tuple(values.values()), has_conversation=bool(turns), prints=given)
         if call.is_local:
             agent.memory.note(Tied(arguments.digest, _trace(call).turns or ()))
-        if self._storage.is_shared:
+        if self._storage.is_shared or any(each.values for each in found.values()):
             self.journal.save(*agent)
         return found
 
