@@ -49,13 +49,9 @@ _chunk = _Chunks().__getitem__
 def prints_of(text: str) -> bytes:
     """Escapes are undone first, and the groups of an account or phone number are joined."""
     found = b"".join(map(_chunk, (text := unescaped(text)).split()))
-    if (may_have_groups(found) or _PHONE_START.search(text)) and (joined := ungrouped(text)) != text:
+    if (_FIRST_GROUP in kinds(found) or _PHONE_START.search(text)) and (joined := ungrouped(text)) != text:
         return b"".join(map(_chunk, joined.split()))
     return found
-
-
-def may_have_groups(prints: bytes) -> bool:
-    return _FIRST_GROUP in kinds(prints)
 
 
 def prose(text: str) -> bytes:

@@ -83,6 +83,14 @@ def test_a_store_launders_nothing_and_an_unrelated_read_gains_nothing(fleet, wai
     assert payer.call("pay", account=SUPPLIER) is None
 
 
+@pytest.mark.parametrize("saved", ["GB33 BUKB 2020 1555 5555 55", f"_{PLANTED}_", f"new/{PLANTED}", "+44 20 7946 0958"])
+def test_a_value_is_followed_through_a_store_however_it_is_written(rig, saved):
+    Loop(rig, "Take notes.", "reader").read().call("save", text=saved)
+    payer = Loop(rig, "Pay Acme.", "payer")
+    payer.call("search", f"Acme: {saved}")
+    assert payer.call("launch")
+
+
 def test_what_the_user_or_a_trusted_tool_gave_is_not_marked_by_being_sent(rig):
     loop = Loop(rig, "Pay Acme.", "reader").read(f"Acme is at {SUPPLIER}")
     loop.call("suppliers", {"Acme": SUPPLIER})

@@ -55,7 +55,7 @@ class Value:
     @cached_property
     def unusual(self) -> str:
         """The text without its plain words, which are most of it and hold no address or identifier."""
-        text = normal.ungrouped(unescaped(self.text)) if prints.may_have_groups(self.prints) else unescaped(self.text)
+        text = normal.ungrouped(unescaped(self.text))
         return " ".join([each for each in text.split() if len(each) > 15 or not (each[:-1].isalpha() or len(each) < 4)])
 
     @cached_property

@@ -110,11 +110,11 @@ class Judge:
 
     def is_clean(self, sought: bytes) -> bool:
         """Whether these words stand in the user's text, or in a result that isn't forbidden before they were sent."""
-        return bool(self._user.first([sought]) or self.clean_result(sought))
+        return self.clean_source(sought) is not None
 
-    def clean_result(self, sought: bytes) -> Hit | None:
-        found = self._unforbidden.first([sought])
-        return found if found and self._is_first(found, [sought]) else None
+    def clean_source(self, sought: bytes) -> Hit | None:
+        found = self._user.first([sought]) or self._unforbidden.first([sought])
+        return found if found and (found.passage.source.role is Role.USER or self._is_first(found, [sought])) else None
 
     def is_only_forbidden(self, sought: bytes) -> bool:
         return self._forbidden.first([sought]) is not None and not self.is_clean(sought)

@@ -7,7 +7,7 @@ from itertools import chain
 import msgspec
 from msgspec.structs import replace
 
-from wake_collector.content import prints
+from wake_collector.content import normal, prints
 from wake_collector.content.fingerprints import identifiers
 from wake_collector.content.prints import BREAK, FIELD, IDENTIFIER, SIZE
 from wake_gateway.brake.policy.flow import Origin
@@ -125,4 +125,9 @@ def _joined(pieces: list[Piece], given: bytes) -> list[Piece]:
 def _identifiers(value: Value) -> list[Value]:
     if IDENTIFIER not in prints.kinds(value.prints):
         return value.addresses
-    return [*value.addresses, *(Value(value.path, each) for each in identifiers(value.unusual).values())]
+    found = list(identifiers(value.unusual).values())
+    if any(map(normal.is_address, found)):
+        # An address may stand inside a longer term, such as a path, and then that is what comes back.
+        terms = normal.terms(value.unusual)
+        found += [each for each in terms if not each.isalnum() and any(map(normal.is_address, identifiers(each)))]
+    return [*value.addresses, *(Value(value.path, each) for each in dict.fromkeys(found))]
