@@ -196,6 +196,7 @@ def test_a_graph_says_that_it_is_a_snapshot(page, stack, agent):
     stack.flush()
     go(page, f"origin?id=tool:{agent}")
     expect(page.locator(".node.event")).to_have_count(1)
+    expect(page.locator(".summary")).to_contain_text("It is in 1 agent, and no later event")
     call(stack, agent, agent)
     stack.flush()
     shows(page, page.locator(".snapshot"), "The log has 1 newer event")

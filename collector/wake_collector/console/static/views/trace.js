@@ -144,7 +144,9 @@ function reach({ events, calls, memory, agents, possible_agents, commands }, sub
         calls.length ? h("button.inline", { onclick: listCalls }, made) : made,
         ` made or tried and ${counted(memory, "memory entry", "memory entries")}.`,
       ]
-    : "Nothing in the log surely follows from this.";
+    : agents.length
+      ? `It is in ${counted(agents.length, "agent")}, and no later event surely follows from it.`
+      : "Nothing in the log surely follows from this.";
   return h(
     ".summary",
     h("p", words),

@@ -151,7 +151,7 @@ function totals({ rows, more_rows, series }, by) {
 
 function limit(time, { id, name, unit, allowed, per, used, peaks, is_partial }) {
   const format = FORMATS[unit];
-  const most = `${format(allowed)}${unit === "usd" ? "" : ` ${unit}`}`;
+  const most = `${format(allowed)}${unit === "usd" ? "" : ` ${allowed === 1 ? unit.slice(0, -1) : unit}`}`;
   const tone = used >= allowed ? "bad" : used >= 0.8 * allowed ? "warn" : "info";
   return h(
     "article.limit",
