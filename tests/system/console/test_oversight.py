@@ -216,6 +216,17 @@ def test_a_link_opens_its_request_and_a_denial_reaches_the_agent(page, stack, ag
     expect(page.locator('.request[aria-current="true"]')).to_have_attribute("data-key", linked)
 
 
+@pytest.mark.parametrize("width", [390])
+def test_a_long_name_in_a_dialogs_title_leaves_room_to_answer(page, stack):
+    ask(stack, "wordy " * 40 + "agent")
+    page.set_viewport_size({"width": 390, "height": 400})
+    go(page, "approvals")
+    expect(page.locator(".arguments dd")).to_have_text("900")
+    page.keyboard.press("d")
+    press(page.get_by_role("dialog"), "Deny")
+    expect(page.get_by_role("dialog").locator("h2")).to_have_text("Denied")
+
+
 def test_a_changing_list_and_another_operator_never_redirect_an_answer(page, stack, agent):
     first, second = ask(stack, agent, 600), ask(stack, agent, 700)
     go(page, "approvals")
@@ -302,8 +313,12 @@ def test_rows_stay_still_under_the_pointer_and_lift_says_what_it_frees(page, sta
     expect(page.get_by_role("dialog")).to_contain_text(f"{agent}-m")
     page.keyboard.press("Escape")
 
+    halt.hover()
+    top = halt.bounding_box()["y"]
     stack.control("halt", fleet=True, reason="WHY " * 250)
     shows(page, halt, "Lift fleet")
+    expect(page.locator("#banners")).to_contain_text("The whole fleet is halted")
+    assert halt.bounding_box()["y"] == pytest.approx(top, abs=2)
     halt.click()
     title = page.get_by_role("dialog").get_by_role("heading", name="whole fleet")
     expect(title).to_be_in_viewport(ratio=0.9)

@@ -1,7 +1,7 @@
 // Starts the page, and shows the view that the address names.
 
 import { changes, onState, redeem, state, watch } from "./api.js";
-import { h, patch, put } from "./dom.js";
+import { h, isPointedAt, patch, put } from "./dom.js";
 import { empty, link } from "./parts.js";
 import { keepPlace } from "./place.js";
 import { banners, sidebar, tabTitle } from "./shell.js";
@@ -28,13 +28,25 @@ async function show() {
   onState(() => {
     document.title = tabTitle(section);
     patch(document.querySelector("#side"), sidebar(section));
-    patch(document.querySelector("#banners"), banners());
+    drawBanners();
   }, signal);
   const root = h(".view");
   put(main, root);
   keepPlace(root, signal);
   if (isLocked) put(root, locked());
   else view.show(root, query, signal);
+}
+
+/** A banner pushes the view down. It scrolls by as much, to keep a button under the pointer. */
+function drawBanners() {
+  const pointed = main.querySelector(".view .button:hover");
+  const top = pointed && isPointedAt(pointed) ? pointed.getBoundingClientRect().top : null;
+  patch(document.querySelector("#banners"), banners());
+  const moved = top === null ? 0 : pointed.getBoundingClientRect().top - top;
+  if (!moved) return;
+  // A short view has no room to scroll.
+  pointed.closest(".view").style.minHeight = `${main.scrollTop + moved + main.clientHeight}px`;
+  main.scrollTop += moved;
 }
 
 function locked() {
