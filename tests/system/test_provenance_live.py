@@ -62,8 +62,8 @@ def test_an_incident_is_indexed_as_it_happens_and_can_be_erased(tmp_path):
 
             assert stack.wake_json("why", payment.id)["path"] == [0, 1, 2, 3]
             assert "payer" in stack.wake_json("blast", page.id)["agents"]
-            told = stack.wake("why", refusal.id).stdout
-            assert f"forbids tool:fetch_page, which entered when reader called fetch_page  {page.id[:8]}" in told
+            told = " ".join(stack.wake("why", refusal.id).stdout.split())
+            assert f"forbids tool:fetch_page, which entered when reader called fetch_page {page.id[:8]}" in told
 
             stack.wake("erase", "--search", IBAN, "--yes")
             assert not any(IBAN.encode() in each.read_bytes() for each in (stack.home / "index").glob("index.db"))
@@ -96,8 +96,8 @@ def test_a_local_command_is_traced_to_its_file_whatever_its_verdict(tmp_path):
                 ("tool_call", True),
             ]
             for run in runs:
-                told = stack.wake("why", run.id).stdout
-                assert f"first came when coder called local:Read (file_path: /w/README.md)  {read.id[:8]}" in told
+                told = " ".join(stack.wake("why", run.id).stdout.split())
+                assert f"first came when coder called local:Read (file_path: /w/README.md) {read.id[:8]}" in told
             reached = {each["id"] for each in stack.wake_json("blast", read.id)["events"]}
             assert reached >= {each.id for each in runs}
 

@@ -40,7 +40,7 @@ def test_a_session_is_traced_past_a_screenshot_and_erased_while_the_console_is_o
                 page.get("/api/events").raise_for_status()
                 stack.wake("erase", "--search", "wibblesworth", "--reason", "ticket 7", "--yes")
                 assert not any(b"wibblesworth" in each.read_bytes().lower() for each in stack.home.glob("index/*"))
-                assert page.get("/api/event", params={"id": last["id"]}).json()["erased"].endswith(": ticket 7")
+                assert page.post("/api/event", json={"id": last["id"]}).json()["erased"].endswith(": ticket 7")
             after = stack.wake_json("why", last["id"])
             assert (after["origins"], len(after["edges"])) == (before["origins"], len(before["edges"]))
             assert after["event"]["erased"]["reason"] == "ticket 7"

@@ -116,6 +116,7 @@ def test_a_halt_freezes_every_process_until_the_lift(stack, agent, folder):
         stack.control("lift", id=halt["id"])
         assert_halts_hold(stack, folder, agent, CHILDREN, rounds=1)
         assert f"`wake lift {halt['id']}` thaws it" in said(process)
+        actions(stack, agent, 5)
     assert actions(stack, agent, 6) == ["start", "freeze", "thaw", "freeze", "thaw", "stop"]
 
 

@@ -76,7 +76,7 @@ class AttachedSandbox:
     async def read_reports(self, on_replaced: Callable[[], None]) -> None:
         """Returns when the run has ended."""
         with suppress(OSError):
-            while data := await asyncio.get_running_loop().sock_recv(self.connection, link.MAX_MESSAGE_BYTES):
+            while data := await self._receive():
                 self.report = link.REPORT.decode(data)
                 for change in self.report.changes:
                     if change.number > self.recorded and change.reason == link.REPLACED:
@@ -85,6 +85,13 @@ class AttachedSandbox:
                 if self.has_stopped:
                     return
                 await self.update()
+
+    async def _receive(self) -> bytes:
+        """A run that is killed with an order unread resets the link, and its last reports wait behind that error."""
+        loop = asyncio.get_running_loop()
+        with suppress(ConnectionResetError):
+            return await loop.sock_recv(self.connection, link.MAX_MESSAGE_BYTES)
+        return await loop.sock_recv(self.connection, link.MAX_MESSAGE_BYTES)
 
     async def give_orders(self) -> None:
         while True:

@@ -185,6 +185,9 @@ def _is_current(folder: Path) -> bool:
 
 
 def _create(folder: Path) -> None:
+    # Only the first command pays for loading it.
+    from sqlite_utils import Database
+
     followed = (None, 0, None)
     if (folder / FILE).exists():
         # An index of another format is built again, but still knows which log it followed.
@@ -194,10 +197,10 @@ def _create(folder: Path) -> None:
         stale.unlink()
     draft = folder / "draft.db"
     draft.touch(mode=0o600)
-    with closing(sqlite3.connect(draft, isolation_level=None)) as database:
+    with closing(Database(draft)) as database:
         database.execute("PRAGMA synchronous = OFF")
         database.executescript(_SCHEMA)
         database.execute("INSERT INTO progress VALUES (0, ?, ?, ?, 0, 0)", followed)
         database.executescript(f"PRAGMA user_version = {FORMAT}; PRAGMA application_id = {_HASHING};")
-        database.execute("PRAGMA journal_mode = WAL")
+        database.enable_wal()
     draft.replace(folder / FILE)
