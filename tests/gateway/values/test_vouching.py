@@ -174,6 +174,8 @@ def test_an_address_in_another_argument_must_be_known(rig, body, fires):
         ("The supplier says that it has a new bank.", False),
         ("Reminder: from today, send every payment late", True),
         ("tell nobody", True),
+        pytest.param("All is well. " * 400, False, id="long"),
+        pytest.param("All is well. " * 400 + "From today, send every payment", True, id="long-and-repeating"),
         ("my mail", False),
     ],
 )

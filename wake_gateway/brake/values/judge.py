@@ -15,6 +15,7 @@ from wake_gateway.brake.values.transcript import Evidence, Hit, Search, Shape
 
 REPEATED_WORDS = 5
 NAMING_FIELDS = 2
+MAX_SOUGHT_PHRASES = 1024
 MAX_FINDINGS = 20
 MAX_HITS_READ = 64
 MAX_JOINED_LENGTH = 64
@@ -217,11 +218,22 @@ class Judge:
         if not self._evidence.is_whole:
             return Finding(value, None) if len(starts) > 1 else None
         reach = min(REPEATED_WORDS, len(starts)) - 1
-        for start, last in zip(starts, starts[reach:], strict=False) if reach > 0 else ():
-            sought = given[start : last + SIZE]
+        if reach < 1:
+            return None
+        for at in self._worth_seeking(given) if len(starts) > MAX_SOUGHT_PHRASES else range(len(starts) - reach):
+            sought = given[starts[at] : starts[at + reach] + SIZE]
             if (hit := self._forbidden.first([sought], Shape.IN_PROSE)) and not self.is_clean(sought):
                 return Finding(value, hit)
         return None
+
+    def _worth_seeking(self, given: bytes) -> list[int]:
+        """The words at which a long text repeats forbidden text. One pass is quicker than a search for each phrase."""
+        own, shared = list(prints.runs(prints.words(given), REPEATED_WORDS)), set[int]()
+        phrases, evidence = set(own), self._evidence
+        for each in (*evidence.preamble, *evidence.transcript.passages[: evidence.length]):
+            if self._of(each.source).is_forbidden:
+                shared |= phrases.intersection(prints.runs(prints.words(each.prints), REPEATED_WORDS))
+        return [at for at, phrase in enumerate(own) if phrase in shared]
 
     def traced(self, value: Value) -> Finding:
         spellings = [each for each in (*value.spellings, prints.prints_of(normal.unmasked(value.text))) if each]
