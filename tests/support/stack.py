@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -229,6 +231,20 @@ def _end(process, how):
         return None
     getattr(process, how)()
     return process.wait(PATIENCE)
+
+
+@contextmanager
+def replicas(folder, toml, url=None):
+    """One stack on SQLite or, with the `url` of a database, two that share it and a collector."""
+    toml += f'[state]\nurl = "{url}"\nlease = "60s"\n' if url else ""
+    with Stack(folder / "0", toml) as first:
+        if url is None:
+            yield [first]
+            return
+        toml += f'[collector]\nlisten = "127.0.0.1:{first.ports["collector"]}"\n'
+        shutil.copytree(first.home, folder / "1" / ".wake", ignore=shutil.ignore_patterns("log", "spool", "collector"))
+        with Stack(folder / "1", toml, collector=False) as second:
+            yield [first, second]
 
 
 def route(name, kind, upstream, more=""):

@@ -3,7 +3,6 @@
 import asyncio
 import http.client
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -12,7 +11,7 @@ import pytest
 
 from tests.support.peers import peer
 from tests.support.ports import PATIENCE, wait_for
-from tests.support.stack import Stack, route
+from tests.support.stack import replicas, route
 from tests.support.upstream import echo, tool_call
 from wake_gateway.demo import tools
 from wake_gateway.demo.agents import DemoAgent
@@ -48,15 +47,9 @@ def stacks(request, tmp_path_factory, shared_upstream):
         toml = RULES + route("crm", "mcp", f"{shared_upstream.url}/mcp")
         toml += route("orders", "mcp", running.enter_context(serving(lambda _: tools.crm())) + "/mcp")
         toml += route("clerk", "a2a", running.enter_context(peer(reply)) + "/")
-        if request.param > 1:
-            toml += f'[state]\nurl = "{request.getfixturevalue("postgres").database()}"\nlease = "60s"\n'
-        found = [running.enter_context(Stack(folder / "0", toml))]
-        if request.param > 1:
-            toml += f'[collector]\nlisten = "127.0.0.1:{found[0].ports["collector"]}"\n'
-            left_out = shutil.ignore_patterns("log", "spool", "collector")
-            shutil.copytree(found[0].home, folder / "1" / ".wake", ignore=left_out)
-            found.append(running.enter_context(Stack(folder / "1", toml, collector=False)))
-        yield found
+        yield running.enter_context(
+            replicas(folder, toml, request.getfixturevalue("postgres").database() if request.param > 1 else None)
+        )
 
 
 @pytest.fixture

@@ -3,16 +3,15 @@
 import http.client
 import json
 import shlex
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 from tests.support.ports import PATIENCE
 from tests.support.spending import CHAT, chunk, examples, limit, reply, request
-from tests.support.stack import Stack, route
+from tests.support.stack import replicas, route
 from tests.support.upstream import Upstream
 
 CALLERS = 200
@@ -28,15 +27,9 @@ def upstream():
 @pytest.fixture(scope="module", params=[1, 2], ids=["sqlite", "two-replicas"])
 def stacks(request, tmp_path_factory, upstream):
     folder, toml = tmp_path_factory.mktemp("spend"), route("llm", "model", f"{upstream.url}/v1") + LIMITS
-    if request.param > 1:
-        toml += f'[state]\nurl = "{request.getfixturevalue("postgres").database()}"\nlease = "60s"\n'
-    with ExitStack() as running:
-        stacks = [running.enter_context(Stack(folder / "0", toml))]
-        if request.param > 1:
-            toml += f'[collector]\nlisten = "127.0.0.1:{stacks[0].ports["collector"]}"\n'
-            left_out = shutil.ignore_patterns("log", "spool", "collector")
-            shutil.copytree(stacks[0].home, folder / "1" / ".wake", ignore=left_out)
-            stacks.append(running.enter_context(Stack(folder / "1", toml, collector=False)))
+    with replicas(
+        folder, toml, request.getfixturevalue("postgres").database() if request.param > 1 else None
+    ) as stacks:
         yield stacks
 
 

@@ -22,6 +22,9 @@ from wake_gateway.protocols.paths import beneath
 MAX_REPORTED_RULES = 256
 _UUID = re.compile(r"(?:urn:uuid:)?([0-9a-fA-F]{32})")
 
+type Approval = dict[str, Any]
+"""The attributes that name the approval that a call used, and the rules that asked for it."""
+
 
 class RequestContext(msgspec.Struct, eq=False):
     """One identified request on its route."""
@@ -44,8 +47,7 @@ class RequestContext(msgspec.Struct, eq=False):
     http_tool: str | None = None
     """`http:<host>` for a host with no route, and `http:<route>` for a path that only the route's `paths` lets by."""
     would_deny: tuple[str, ...] = ()
-    approval: str | None = None
-    """`approval:<id>`, if a rule asked a person about the request."""
+    approval: Approval | None = None
 
     def call(
         self,
@@ -65,8 +67,10 @@ class RequestContext(msgspec.Struct, eq=False):
 
     def verdict_attributes(self) -> dict[str, Any]:
         """What the verdict adds to an admitted call's event."""
-        found = {events.WOULD_DENY: list(self.would_deny[:MAX_REPORTED_RULES])} if self.would_deny else {}
-        return {**found, events.APPROVAL: self.approval} if self.approval else found
+        found: dict[str, Any] = (
+            {events.WOULD_DENY: list(self.would_deny[:MAX_REPORTED_RULES])} if self.would_deny else {}
+        )
+        return found | self.approval if self.approval else found
 
     @property
     def url(self) -> str:

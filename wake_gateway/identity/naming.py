@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from wake.schema.names import lineage, lineage_of_any, names_under_any
+from wake.schema.names import lineage, lineage_of_any, names_under_any, outermost
+from wake_gateway.config.patterns import check_scope
 from wake_gateway.identity.caller import Caller, Unidentified
 from wake_gateway.identity.directory import Directory
 from wake_gateway.identity.local import trust_domain_of
@@ -52,6 +53,7 @@ def token_caller(directory: Directory, token: ProvenToken, svid: Caller | None) 
     else:
         name, identity = (UNKNOWN, UNKNOWN) if holder is None else (names[holder], holder)
         own, is_its_own = lineage_of_any([name]), True
+    require_haltable(name)
     # When a token has an `act` chain, that says who acts. Its client's name can then stop a call, but not allow one.
     earned = family(kept if stated.delegated else [*kept, *clients])
     if svid:
@@ -78,6 +80,15 @@ def token_caller(directory: Directory, token: ProvenToken, svid: Caller | None) 
         credential_headers=token.headers,
         attributes=attributes_of(token.claims, stated),
     )
+
+
+def require_haltable(name: str) -> None:
+    """An agent that a halt can name neither itself nor through its parent would be stopped only by a token's id."""
+    try:
+        check_scope([outermost(name)], ())
+    except ValueError:
+        advice = "It may have no * and no invisible character, and may not end in a space, / or #"
+        raise Unidentified("nameless", f"no halt could name {name[:140]!a}. {advice}") from None
 
 
 def _vouched_names(directory: Directory, delegation: Delegation, issuer: str) -> dict[str, str]:

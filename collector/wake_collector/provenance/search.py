@@ -102,7 +102,7 @@ def _blocks_after(database: sqlite3.Connection, last: int) -> Iterator[tuple[int
 
 def _causes(event: IndexedEvent) -> bytes:
     """The ids of the rules, breakers, halts and approvals that an event names."""
-    names = [*map(event.text, _CAUSES), *event.texts(events.WOULD_DENY)]
+    names = [*map(event.text, _CAUSES), *event.texts(events.WOULD_DENY), *event.texts(events.RULES)]
     if (operator := event.text(events.OPERATOR)).startswith("breaker:"):
         names.append(operator)
     return _BETWEEN.join(map(fold, filter(None, names)))

@@ -54,7 +54,9 @@ def test_the_ids_of_rules_breakers_and_halts_are_found(history):
     history.tool("b", "pay", attributes={events.WOULD_DENY: ["policy:other", "policy:no-pay-abroad"]})
     history.event(events.BRAKE, "", {}, {events.BRAKE_ID: "halt-3fa9", events.OPERATOR: "dana"})
     history.event(events.BRAKE, "", {}, {events.BRAKE_ACTION: "trip", events.OPERATOR: "breaker:probing"})
+    history.tool("c", "pay", attributes={events.RULES: ["policy:payee"]})
     index = history.flush()
+    assert found(index, "payee") == [4]
     assert found(index, "no-pay-after-web") == [0]
     assert found(index, "no-pay") == [0, 1]
     assert found(index, "no-pay", agent="b") == found(index, "no-pay", 1) == [1]

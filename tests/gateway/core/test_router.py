@@ -42,3 +42,10 @@ def test_an_unknown_route_names_the_callers_own(rig):
     assert talk.status == 404
     assert "/mcp/crm" in talk.json["error"]["message"]
     assert "private" not in talk.text
+
+
+@pytest.mark.parametrize("name", ["star*", "a*b/helper", "zero\u200bwidth", "spaced "])
+def test_a_caller_that_no_halt_could_name_is_refused(rig, name):
+    talk = rig.get(name, "/mcp/crm")
+    assert (talk.status, "no halt could name" in talk.text) == (401, True)
+    assert rig.get(f"parent/{name}", "/mcp/crm").sent

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 def checked_name(text: str) -> str:
     if not text or text != text.strip() or not text.isprintable():
         raise ValueError(f"{text!r} is not a name: it is blank, or has a control character or space around it")
+    if "*" in text:
+        raise ValueError(f"{text!r} is not a name: only a pattern has a *")
     return text
 
 

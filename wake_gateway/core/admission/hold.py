@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
+from wake.schema import events
 from wake_gateway.brake.approvals.request import ApprovalRequest
 from wake_gateway.brake.approvals.service import denial_while
 from wake_gateway.brake.inflight import Cuttable
 from wake_gateway.brake.policy.verdict import Ask, Call, Denial, Verdict
 from wake_gateway.brake.spend.meter import ReadDemand
 from wake_gateway.brake.state.database import StateError
+from wake_gateway.core.context import MAX_REPORTED_RULES, Approval
 from wake_gateway.core.gateway import Gateway
 
 
@@ -27,8 +29,8 @@ class Hold:
     def __init__(self, gateway: Gateway, applicant: Applicant, asked: Sequence[Ask]) -> None:
         self.unanswered: Denial | None = None
         """While it waits: what the log is told if its caller leaves."""
-        self.approval: str | None = None
-        """`approval:<id>`, once it has used one."""
+        self.approval: Approval | None = None
+        """Once it has used one."""
         self.would_deny: tuple[str, ...] = ()
         self._gateway, self._applicant, self._asked = gateway, applicant, asked
         self._request: ApprovalRequest
@@ -60,7 +62,11 @@ class Hold:
         try:
             if not await brake.approvals.use(self._request):
                 return Verdict(denial_while(self._request, self._asked))
-            self.would_deny, self.approval = verdict.would_deny, f"approval:{self._request.id}"
+            rules = list(dict.fromkeys(each.cause for each in self._asked))[:MAX_REPORTED_RULES]
+            self.would_deny, self.approval = (
+                verdict.would_deny,
+                {events.APPROVAL: f"approval:{self._request.id}", events.RULES: rules},
+            )
             if not (applicant.is_over or gateway.is_closed):
                 verdict = await brake.commit(calls, demand)
             if verdict.denial or applicant.is_over or gateway.is_closed:

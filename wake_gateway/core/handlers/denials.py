@@ -10,7 +10,7 @@ from wake.schema.events import Event
 from wake.schema.link import Link
 from wake_gateway.capture.events import MAX_LABEL_BYTES, label, link_to
 from wake_gateway.capture.payloads import Payload, object_payload, value_payload
-from wake_gateway.core.context import RequestContext
+from wake_gateway.core.context import MAX_REPORTED_RULES, RequestContext
 from wake_gateway.core.handlers.effects import Finish
 from wake_gateway.protocols.http import Problem
 
@@ -39,7 +39,9 @@ class DeniedCall(msgspec.Struct, frozen=True):
 
 def denied_event(context: RequestContext, denied: DeniedCall, problem: Problem, *, is_cut: bool) -> Finish:
     caller, route = context.caller, context.route
-    attributes = {events.HALT_ID: problem.causes[0]}
+    attributes: dict[str, Any] = {events.HALT_ID: problem.causes[0]}
+    if rules := [each for each in problem.causes[1 : MAX_REPORTED_RULES + 1] if each.startswith("policy:")]:
+        attributes[events.RULES] = rules
     if context.receiver is not None:
         attributes[events.RECEIVER] = context.receiver
     if denied.tool is not None:

@@ -11,7 +11,7 @@ from wake_gateway.brake.policy.verdict import Call, Trace
 from wake_gateway.capture.events import label, link_to
 from wake_gateway.capture.payloads import Payload, json_payload
 from wake_gateway.config.patterns import LOCAL
-from wake_gateway.core.context import MAX_REPORTED_RULES, RequestContext
+from wake_gateway.core.context import MAX_REPORTED_RULES, Approval, RequestContext
 from wake_gateway.core.handlers.denials import MAX_INPUT_BYTES, DeniedCall, denied_event
 from wake_gateway.core.handlers.effects import CountSuccess, Effect, Finish
 from wake_gateway.core.handlers.model_storage import ModelStorage
@@ -82,14 +82,14 @@ class LocalCalls:
             trace=Trace(turns=self._turns),
         )
 
-    def passed(self, asked: ToolCall, would_deny: Sequence[str], approval: str | None) -> list[Effect]:
+    def passed(self, asked: ToolCall, would_deny: Sequence[str], approval: Approval | None) -> list[Effect]:
         """The gateway doesn't see how it goes, so it counts towards a charter's `done` at once."""
         name, builder = label(LOCAL + asked.name), self.context.events
         attributes = self._attributes(asked) | {events.OPERATION: "execute_tool", events.TOOL_NAME: name}
         if would_deny:
             attributes[events.WOULD_DENY] = list(would_deny[:MAX_REPORTED_RULES])
         if approval:
-            attributes[events.APPROVAL] = approval
+            attributes |= approval
         event = builder.draft(events.TOOL_CALL, f"execute_tool {name}", self._link, attributes)
         return [Finish(event, builder.payload({"input": _input(asked, None)})), CountSuccess(self.call(asked))]
 

@@ -78,6 +78,11 @@ def test_an_approval_is_for_one_call_with_exactly_those_arguments(rig):
     assert not refund(rig, tool="pay", amount=900, order="A").sent
     assert refund(rig, amount=900, order="A").result({"content": []})
     assert rig.events("tool_call")[0]["wake.brake.approval"] == first.cause
+    assert (
+        rig.events("tool_call")[0]["wake.brake.rules"]
+        == rig.events("denied")[0]["wake.brake.rules"]
+        == ["policy:careful"]
+    )
     assert refund(rig, amount=900, order="A").cause not in (None, first.cause)
 
 
