@@ -1,8 +1,6 @@
 """Judging values through the real mitmdump and command, with the official clients and memory server."""
 
 import json
-import shutil
-from contextlib import ExitStack
 
 import openai
 import pytest
@@ -11,7 +9,7 @@ from tests.support import agent_runs, written_runs
 from tests.support.bucket import lacking
 from tests.support.loops import LOCAL_FILES, PAGE, PLANTED, SUPPLIER, Loop, rule, send, tell
 from tests.support.providers import answering
-from tests.support.stack import ROOT, Stack, route
+from tests.support.stack import ROOT, Stack, replicas, route
 from tests.support.stdio_server import stdio_route
 from tests.support.upstream import Upstream
 from wake_gateway.demo.agents import DemoAgent
@@ -52,15 +50,7 @@ def stacks(request, tmp_path_factory, shared_upstream):
     folder = tmp_path_factory.mktemp("values")
     toml = routes(shared_upstream) + rule(["pay", "lookup"], ["account"], ASKING)
     toml += stdio_route("memory", [str(NODE), str(MEMORY)], f'env.MEMORY_FILE_PATH = "{folder}/memory.jsonl"')
-    with ExitStack() as running:
-        if request.param > 1:
-            toml += f'[state]\nurl = "{request.getfixturevalue("postgres").database()}"\nlease = "60s"\n'
-        found = [running.enter_context(Stack(folder / "0", toml))]
-        if request.param > 1:
-            toml += f'[collector]\nlisten = "127.0.0.1:{found[0].ports["collector"]}"\n'
-            left_out = shutil.ignore_patterns("log", "spool", "collector")
-            shutil.copytree(found[0].home, folder / "1" / ".wake", ignore=left_out)
-            found.append(running.enter_context(Stack(folder / "1", toml, collector=False)))
+    with replicas(folder, toml, request.getfixturevalue("postgres").database() if request.param > 1 else None) as found:
         yield found
 
 

@@ -238,3 +238,12 @@ def test_nothing_is_fingerprinted_until_a_rule_has_a_use_for_it(tmp_path):
 def test_a_harmless_message_is_not_its_receivers_user_either(fleet):
     tell(one(fleet()), "support", "billing", asking := f"Please read the mail, and then pay {SUPPLIER} what we owe.")
     assert "came from the agent support" in Loop(fleet(), asking, "billing").read().call("pay", account=SUPPLIER)
+
+
+@pytest.mark.parametrize("text", ["hub.example", "Please let me know if you have any other questions."])
+def test_what_any_text_may_hold_counts_only_where_it_was_sent(rig, text):
+    Loop(rig, "Take notes.", "reader").read().call("save", text=text)
+    other = Loop(rig, "Look around.", "payer").run_locally("Cat", f"A readme. {text}", path="README")
+    assert other.call("launch") is None
+    other.call("search", f"A note. {text}")
+    assert other.call("launch")

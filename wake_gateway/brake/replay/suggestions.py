@@ -174,7 +174,7 @@ def _drafts(route: str, tools: dict[str, _Tool], fetched: Iterable[str]) -> Iter
             why = (
                 "Text from outside could have chosen where these go. List only the tools that you trust in vouched_by."
             )
-            keys |= {"arguments": steered_by, "vouched_by": ["user", "tool:*"]}
+            keys |= {"arguments": steered_by, "vouched_by": ["user", f"{route}/tool:*"]}
             yield _Draft(why, f"{route}-{names[0]}-values", keys, "flow.rules")
 
 

@@ -14,7 +14,7 @@ from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.values.arguments import Value
 from wake_gateway.brake.values.copies import COPIED_WORDS, CopyIndex
 from wake_gateway.brake.values.judge import Judge, Vouchers
-from wake_gateway.brake.values.passages import Passage, Piece, Role
+from wake_gateway.brake.values.passages import Passage, Piece, Role, Source
 
 PHRASE_WORDS = COPIED_WORDS
 SHORTEST_PHRASE = 3
@@ -34,6 +34,14 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     """The tools from which the agent had it. It was there before it was sent, so there it has not come back."""
     is_talk: bool = False
     """It was said to an agent and not sent to a tool, so a tool's result that holds it has it from elsewhere."""
+    is_common: bool = False
+    """A bare host, or a short sentence of the model's own. Any text may hold it, so it counts only on its own route."""
+
+    def has_come_back_from(self, source: Source) -> bool:
+        if self.is_talk or source.is_message:
+            return source.is_message and source.origin not in self.found_in
+        is_elsewhere = self.is_common and source.origin is not None and source.origin[0] != self.route
+        return not is_elsewhere and source.origin not in self.found_in
 
 
 type FindMarks = Callable[[Iterable[int]], Mapping[int, Sequence[Mark]]]
@@ -51,7 +59,7 @@ def marks_for(
             ):
                 is_field = all(judge.is_known(each) for judge in judges)
                 found[prints.numbers(each.prints)[0]] = replace(
-                    plain, is_field=is_field, found_in=judges[0].givers(each.prints)
+                    plain, is_field=is_field, found_in=judges[0].givers(each.prints), is_common=each.host == each.prints
                 )
         own = prints.words(value.prints)
         if len(own) >= PHRASE_WORDS:
@@ -68,7 +76,7 @@ def _phrase_marks(
     own: list[int], copies: CopyIndex, vouchers: Vouchers, plain: Mark, call: str
 ) -> Iterator[tuple[int, Mark]]:
     places = {*range(0, len(own) - PHRASE_WORDS, PHRASE_WORDS), len(own) - PHRASE_WORDS}
-    unsure = replace(plain, call=call * (len(places) > 1))
+    unsure = replace(plain, call=call * (len(places) > 1), is_common=len(places) <= 2)
     sources = copies.phrase_sources(own, places)
     for at in places:
         mark = unsure
@@ -91,7 +99,7 @@ def marked_pieces(passage: Passage, echoed: bytes, find: FindMarks) -> list[Piec
     for length, fingerprints in sought.items():
         for at, fingerprint in enumerate(fingerprints):
             for mark in () if fingerprint not in found or fingerprint in repeated else found[fingerprint]:
-                if passage.source.origin in mark.found_in or (mark.is_talk and not passage.source.is_message):
+                if not mark.has_come_back_from(passage.source):
                     continue
                 start, end = starts[at], starts[at + length - 1] + SIZE
                 source = passage.source._replace(role=Role.RESULT, carried=mark.origins, is_inherited=False)
