@@ -83,6 +83,16 @@ async def test_a_begun_event_outlives_its_segment_and_holds_no_space_but_its_own
     assert await after_a_kill(spool) == ["stream" if ends else "stream!"]
 
 
+async def test_routine_tidying_leaves_a_young_call_in_its_segment(spool):
+    spool.begin(event("stream"))
+    spool.put(event("done"))
+    assert told(take(spool)) == ["done"]
+    await spool.tidy(is_routine=True)
+    assert not list(spool.own.folder.glob("*.begun"))
+    spool.put(event("later"))
+    assert sorted(await after_a_kill(spool)) == ["later", "stream!"]
+
+
 async def test_a_tail_torn_at_any_byte_costs_at_most_the_call_s_result(spool, tmp_path):
     spool.put(event("whole"))
     spool.begin(event("torn"))
@@ -216,6 +226,8 @@ def test_whenever_the_gateway_dies_each_call_is_told_of_in_exactly_one_way(steps
                 spool.put(event(expected[-1], size))
             elif step == "take":
                 taken += take(spool)
+            elif step == "tidy" and size == 20:
+                await spool.tidy(is_routine=True)
             elif step in ("tidy", "adopt"):
                 await getattr(spool, step)()
             elif step == "kill":

@@ -149,7 +149,7 @@ class Exporter:
     async def _tidy(self) -> None:
         try:
             await self._spool.adopt()
-            await self._spool.tidy()
+            await self._spool.tidy(is_routine=not self._stopping.is_set())
         except Exception as error:
             _log.error("Can't tidy the spool: %s", error, exc_info=not isinstance(error, OSError))
 

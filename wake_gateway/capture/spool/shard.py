@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -39,6 +40,7 @@ from wake_gateway.capture.spool.shares import owner_of
 SHARD_NAME = "[0-9a-f]" * (2 * MARKER_BYTES)
 MAX_READ_RECORDS = 512
 MAX_READ_BYTES = 64 << 10
+KEPT_HEAD_SECONDS = 10
 
 _SEGMENT, _BEGUN, _CURSOR = ".segment", ".begun", "tally"
 _DRAFT, _LOST_BY = "draft", "lost-by-agent"
@@ -82,7 +84,7 @@ class SpoolShard:
         self._read_from = -1
         self._bases: list[int] = []
         self._moved: dict[int, int] = {}
-        self._synced = 0
+        self._synced, self._head_since = 0, 0.0
         self._lock = self._cursor_file = self._head = -1
 
     @classmethod
@@ -118,6 +120,7 @@ class SpoolShard:
     def append(self, record: bytes, segment_bytes: int, owner: str) -> None:
         if self._head < 0 or self.end - self._bases[-1] >= segment_bytes:
             self._start_segment()
+            self._head_since = time.monotonic()
         offset = self.end - self._bases[-1]
         written = os.pwrite(self._head, record, offset)
         try:
@@ -213,12 +216,16 @@ class SpoolShard:
     def has_spent_segment(self) -> bool:
         return len(self._bases) > 1 and self._bases[1] <= self.cursor.confirmed
 
-    async def tidy(self) -> list[bytes]:
+    async def tidy(self, *, is_routine: bool = False) -> list[bytes]:
         """Syncs new records and deletes confirmed segments. Returns the ids of begun events that it had to drop."""
-        if self.cursor.confirmed >= self.end:
+        # Deleting a segment costs a synced file for each call under way, and most of those will soon have ended.
+        is_young = is_routine and self._head >= 0 and time.monotonic() - self._head_since < KEPT_HEAD_SECONDS
+        keeps_head = is_young and any(start >= self._bases[-1] for start, _ in self.begun.values())
+        if self.cursor.confirmed >= self.end and not keeps_head:
             self.end_segment()
         ends = [*self._bases[1:], self.end]
-        spent = [base for base, end in zip(self._bases, ends, strict=False) if end <= self.cursor.confirmed]
+        done = zip(self._bases[: len(self._bases) - keeps_head], ends, strict=False)
+        spent = [base for base, end in done if end <= self.cursor.confirmed]
         unsynced = [base for base, end in zip(self._bases, ends, strict=False) if end > self._synced]
         kept_from, end = ends[len(spent) - 1] if spent else 0, self.end
         moving = {key: at for key, at in self.begun.items() if at[0] < kept_from and at[0] not in self._moved}

@@ -147,7 +147,7 @@ class Spool:
                 self._unadoptable.add(folder)
         self._recount_adopted()
 
-    async def tidy(self) -> None:
+    async def tidy(self, *, is_routine: bool = False) -> None:
         """Frees space, turns losses into gap events, syncs, and deletes adopted shards that have been sent."""
         for key, event in list(self._in_memory.items()):
             if self._write_past_limits(event):
@@ -164,7 +164,7 @@ class Spool:
         if self.own.cursor.lost and (self._has_sent or self.size < self.shares.common_bytes // 2):
             self._put_gaps(self.own, self.own.cursor.lost)
         self._has_sent = False
-        for key in await self.own.tidy():
+        for key in await self.own.tidy(is_routine=is_routine and self.size < self.shares.common_bytes // 16):
             self._note_unsaved(key)
         try:
             await self._drop_surplus(Counter(self.shares.surplus(self.size)))
