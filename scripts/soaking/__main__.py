@@ -11,8 +11,9 @@ import msgspec
 
 from scripts.soaking import record
 from scripts.soaking.disks import SizeLimit, Tmpfs
-from scripts.soaking.evidence import Evidence
-from scripts.soaking.judge import Check, judge
+from scripts.soaking.evidence import Check, Evidence
+from scripts.soaking.features import judge_features
+from scripts.soaking.judge import judge
 from scripts.soaking.run import soak
 from tests.support.postgres import programs
 
@@ -52,7 +53,8 @@ def run(folder, arguments):
 
 def report(folder, as_json):
     evidence = msgspec.msgpack.decode((folder / "evidence").read_bytes(), type=Evidence)
-    checks = judge(evidence, record.Record.read(folder / ".wake"))
+    logged = record.Record.read(folder / ".wake")
+    checks = judge(evidence, logged) + judge_features(evidence, logged)
     checks.append(Check("wake log verify", *record.verified(folder)))
     checks.append(Check("wake audit", *record.audited(folder, {halt.id for halt in evidence.halts})))
     if as_json:

@@ -1,11 +1,18 @@
 """The faults. Each waits for a sign that it took effect, undoes itself, and returns that sign."""
 
+import json
+import subprocess
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import psutil
+
+from scripts.soaking.evidence import FORGOTTEN, Erasure
 from scripts.soaking.fleet import LEASE_SECONDS, LINKED
+from scripts.soaking.record import COMMAND_SECONDS, calls_in
 from tests.support.ports import wait_for
+from tests.support.stack import BIN
 
 HOLD_SECONDS = 1.5
 CROWDED = 1
@@ -21,8 +28,9 @@ class Step(NamedTuple):
 
 def kill_replica(number):
     def act(fleet, halter):
-        replica, start = fleet.replicas[number], time.monotonic()
-        halter.shunned = number
+        replica = fleet.replicas[number]
+        servers = wait_for(lambda: _servers_of(replica), "a stdio server")
+        halter.shunned, start = number, time.monotonic()
         replica.kill_gateway()
         status = replica.gateway.returncode
         fleet.start_gateway(replica)
@@ -30,9 +38,34 @@ def kill_replica(number):
         # Until the dead one's lease has run out, halts wait for it.
         time.sleep(max(0, start + LEASE_SECONDS - time.monotonic()))
         halter.shunned = None
+        fleet.evidence.orphaned_servers += len(servers)
+        fleet.evidence.surviving_servers += sum(map(_is_alive, servers))
         return f"it ended by signal {-status}"
 
     return act
+
+
+def _servers_of(replica):
+    """Empty until a keeper has started its server."""
+    found = list(filter(_is_alive, psutil.Process(replica.gateway.pid).children(recursive=True)))
+    return found if len(found) > 1 else []
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def erase(fleet, _halter):
+    """The command reads and indexes the whole log, which takes a core away from the replicas."""
+    before, command = fleet.log_size(), [BIN / "wake", "erase", "--agent", FORGOTTEN, "--yes", "--json"]
+    done = subprocess.run(command, cwd=fleet.hub.folder, capture_output=True, text=True, timeout=COMMAND_SECONDS)
+    assert done.stdout, done.stderr
+    fleet.evidence.erasure = Erasure(before, fleet.log_size(), calls_in(fleet.hub.home / "index"))
+    erased = json.loads(done.stdout)["erased"]
+    return f"it erased the payloads of {erased:,} events" if erased else None
 
 
 def kill_collector(fleet, _halter):
@@ -90,9 +123,11 @@ def _keep_full(fleet, host, process, shows, what):
 
 
 # Kills come early, so that most processes live long enough to show a leak. So do the collector's faults: a gateway's
-# first backlog raises its memory once, by the size of a full batch, and that belongs to warm-up.
+# first backlog raises its memory once, by the size of a full batch, and an erasure raises the collector's by the size
+# of the log. Both belong to warm-up.
 STEPS = (
     Step("killed collector", kill_collector, harms_replicas=False),
+    Step("wake erase", erase),
     Step("full disk at the collector", fill_collector_disk, harms_replicas=False),
     Step("killed replica 1", kill_replica(1)),
     Step("killed replica 2", kill_replica(2)),

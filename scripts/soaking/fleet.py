@@ -1,14 +1,18 @@
 """Three gateways, a collector and PostgreSQL, set up as docs/replicas.md says."""
 
+import json
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx
 import psutil
 
-from scripts.soaking.evidence import REPLICAS, TARGET, Sample
+from scripts.soaking.evidence import LIMIT_SECONDS, LIMITS, REPLICAS, TARGET, Sample
+from scripts.soaking.upstream import MARK
 from tests.support.ports import PATIENCE, free_port, wait_for
 from tests.support.postgres import Link, Postgres, run_sql
 from tests.support.stack import Stack, route
@@ -32,7 +36,29 @@ svid_ttl = "{svid}s"
 id = "no-pay-after-web"
 tools = ["pay*"]
 forbid_origins = ["tool:fetch_page"]
+[[flow.rules]]
+id = "payee"
+tools = ["transfer"]
+forbid_origins = ["tool:fetch_page"]
+arguments = ["account"]
+vouched_by = ["user", "tool:list_suppliers"]
+[[rules]]
+id = "refunds"
+tools = ["refund"]
+when = "args.ticket >= 0"
+action = "ask"
+[approvals]
+hold = "1s"
+expires = "10s"
+[routes.hosted]
+kind = "mcp"
+command = {command}
 """
+_LIMITS = "".join(
+    f'[[limits]]\nid = "{agent}"\ncallers = ["{agent}"]\n{unit} = {allowed}\nper = "{LIMIT_SECONDS}s"\n'
+    for agent, (unit, allowed, _) in LIMITS.items()
+)
+_SERVER = Path(__file__).with_name("stdio_server.py")
 
 
 class _DurablePostgres(Postgres):
@@ -52,8 +78,11 @@ class Fleet(ExitStack):
         self.upstream_port = free_port()
         self.http = self.enter_context(httpx.Client(trust_env=False, verify=False, timeout=PATIENCE))
         upstream = f"http://127.0.0.1:{self.upstream_port}"
-        self._toml = _TOML.format(collector=free_port(), svid=SVID_SECONDS) + "".join(
+        self._notes = folder / "stdio"
+        command = json.dumps([sys.executable, "-I", "-S", str(_SERVER), str(self._notes), MARK.decode()])
+        self._toml = _TOML.format(collector=free_port(), svid=SVID_SECONDS, command=command) + "".join(
             (
+                _LIMITS,
                 route("tools", "mcp", f"{upstream}/mcp"),
                 route("peer", "a2a", f"{upstream}/a2a"),
                 route(TARGET, "a2a", f"{upstream}/a2a"),
@@ -62,6 +91,7 @@ class Fleet(ExitStack):
         )
 
     def start(self):
+        self._notes.mkdir(parents=True)
         self.postgres = self.enter_context(_DurablePostgres())
         self.url = self.postgres.database()
         self.link = self.enter_context(Link(self.postgres, self.url))
@@ -97,6 +127,13 @@ class Fleet(ExitStack):
 
     def database_started(self):
         return run_sql(self.url, "SELECT pg_postmaster_start_time()")[0][0]
+
+    def log_size(self):
+        return int((self.hub.home / "log" / "checkpoint").read_text().splitlines()[1])
+
+    def stdio_arrivals(self):
+        """Each call that a stdio server read, as its number and the time."""
+        return [map(int, line.split()) for notes in self._notes.iterdir() for line in notes.read_text().splitlines()]
 
     def sample(self):
         for host in (*self.replicas, self.hub):

@@ -4,22 +4,13 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from statistics import median
-from typing import NamedTuple
 
-from scripts.soaking.evidence import ROGUE, SPENDER, TARGET
-from scripts.soaking.record import call_keys
-from wake.schema import events
+from scripts.soaking.accounting import doubles, losses
+from scripts.soaking.evidence import ROGUE, SPENDER, TARGET, Check
 
 HALT_P99_MS = 100
 MAX_MEMORY_GROWTH = 8 << 20
 MAX_FILE_GROWTH = 16
-LAST_REFUSAL_NS = 10**9
-
-
-class Check(NamedTuple):
-    name: str
-    met: bool
-    found: str
 
 
 def judge(evidence, record):
@@ -51,8 +42,9 @@ def _rotation(evidence, record):
     return Check("SVID rotation", len(record.certificates) > evidence.gateway_starts, found)
 
 
-def covered_calls(evidence):
-    halts = {agent: [halt for halt in evidence.halts if halt.agent == agent] for agent in (TARGET, ROGUE)}
+def covered_calls(evidence, name="covered calls after a halt", agents=(TARGET, ROGUE)):
+    halts = {agent: [halt for halt in evidence.halts if agent in halt.agents] for agent in agents}
+    standing = [halt for each in halts.values() for halt in each]
 
     def is_halted(call, at_ns):
         before = bisect_left(halts[call.under], at_ns, key=lambda halt: halt.confirmed_ns)
@@ -67,12 +59,13 @@ def covered_calls(evidence):
         if call.content_ns
         for halt in halts[call.under]
     )
-    tried, cut = sum(is_halted(call, call.sent_ns) for call in covered), sum(halt.cut for halt in evidence.halts)
+    tried, cut = sum(is_halted(call, call.sent_ns) for call in covered), sum(halt.cut for halt in standing)
+    passed = sum(call.content_ns > 0 for call in covered)
     found = (
         f"{forwarded} reached the upstream, and {delivered} got content; {tried:,} were tried "
-        f"while one of {len(evidence.halts):,} halts stood, and {cut:,} were cut"
+        f"while one of {len(standing):,} halts stood, {cut:,} were cut, and {passed:,} got content between halts"
     )
-    return Check("covered calls after a halt", not forwarded and not delivered and tried > 0 and cut > 0, found)
+    return Check(name, not forwarded and not delivered and min(tried, cut, passed) > 0, found)
 
 
 def confirmation(evidence):
@@ -99,45 +92,6 @@ def budgets(evidence):
     emptied = sum(count >= evidence.budget for count in spent.values())
     found = f"{over} of {len(spending):,} tried; {emptied} budgets of {evidence.budget} were used up"
     return Check("calls over budget", not over and emptied > 0, found)
-
-
-def _due(evidence):
-    """Each event that the log owes, as its key, its replica, and the times between which it was made."""
-    for number, call in enumerate(evidence.calls):
-        for key in call_keys(number, call):
-            yield key, call.replica, call.sent_ns, max(call.content_ns, call.sent_ns) + LAST_REFUSAL_NS
-    for halt in evidence.halts:
-        yield (halt.id, events.BRAKE, "halt"), halt.replica, halt.asked_ns, halt.confirmed_ns
-        if halt.lifted_at is not None:
-            lift_ns = halt.lift_asked_ns
-            yield (halt.id, events.BRAKE, "lift"), halt.lifted_at, lift_ns, lift_ns + LAST_REFUSAL_NS
-
-
-def losses(evidence, record):
-    """A gap excuses only what was made at the replica whose disk was full, while it was."""
-    due, excusable, stray = 0, 0, []
-    for key, replica, start_ns, end_ns in _due(evidence):
-        due += 1
-        if key in record.keys or key in record.changes:
-            continue
-        full = (fault for fault in evidence.faults if fault.fills_spool_of == replica)
-        if any(start_ns < fault.end_ns and fault.start_ns < end_ns for fault in full):
-            excusable += 1
-        else:
-            stray.append(key)
-    uncounted = len(stray) + max(0, excusable - record.gaps.total())
-    found = (
-        f"{uncounted} of {due:,}; {excusable:,} are missing from the full disk, and gap events count "
-        f"{dict(record.gaps)}; {record.interrupted} calls are logged as interrupted"
-    )
-    return Check("events lost uncounted", not uncounted, found + (f"; missing: {stray[:10]}" if stray else ""))
-
-
-def doubles(evidence, record):
-    logged = record.keys.total() - len(record.keys)
-    forwarded = sum(len(call.arrivals) > 1 for call in evidence.calls)
-    found = f"{logged} of {record.keys.total():,} in the log, and {forwarded} calls at the upstream"
-    return Check("events doubled", not logged and not forwarded, found)
 
 
 def flatness(evidence, field, allowed, unit, symbol):

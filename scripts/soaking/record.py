@@ -1,6 +1,7 @@
 """What the log holds after a soak, and what Wake's own commands make of it."""
 
 import json
+import re
 import subprocess
 from collections import Counter
 
@@ -21,17 +22,24 @@ class Record:
     def __init__(self):
         self.keys, self.changes, self.gaps = Counter(), set(), Counter()
         self.certificates, self.interrupted = set(), 0
+        self.floods = []
+        """Each event that counts refusals, as the first one's number, the count, and whether it was interrupted."""
+        self.tool_calls = {}
+        """The index of each one's entry, by its number."""
+        self.readable = set()
+        """The calls whose text is in some file of the log."""
 
     @classmethod
     def read(cls, home):
         record, verifier = cls(), load_log_key(home / "public")
         reader = LogReader(open_storage(home / "log"), verifier)
         checkpoint = reader.checkpoint()
-        for _, raw in reader.entries(checkpoint, 0, checkpoint.size):
-            record._add(parse_entry(raw))
+        for index, raw in reader.entries(checkpoint, 0, checkpoint.size):
+            record._add(index, parse_entry(raw))
+        record.readable = calls_in(home / "log")
         return record
 
-    def _add(self, entry):
+    def _add(self, index, entry):
         attributes, kind = entry.attributes, entry.attributes[events.KIND]
         self.certificates.add(entry.certificate)
         self.interrupted += events.CALL_INTERRUPTED in attributes
@@ -43,7 +51,18 @@ class Record:
             self.keys[attributes[events.EVENT_ID], kind, None] += 1
             self.changes.add((attributes[events.BRAKE_ID], kind, attributes[events.BRAKE_ACTION]))
         else:
-            self.keys[int(entry.trace_id, 16) - 1, kind, attributes.get(events.A2A_DIRECTION)] += 1
+            number = int(entry.trace_id, 16) - 1
+            self.keys[number, kind, attributes.get(events.A2A_DIRECTION)] += 1
+            if kind == events.TOOL_CALL:
+                self.tool_calls[number] = index
+            if events.DENIED_COUNT in attributes:
+                self.floods.append((number, attributes[events.DENIED_COUNT], events.CALL_INTERRUPTED in attributes))
+
+
+def calls_in(folder):
+    """The numbers of the calls whose arguments some file holds."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {int(number) for path in files for number in re.findall(rb"soak-(\d+)-[a-z]", path.read_bytes())}
 
 
 def call_keys(number, call):

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from scripts.soaking import callers
-from scripts.soaking.evidence import BUDGETS, ROGUE, SPENDER, TARGET, Call, Evidence, Fault
+from scripts.soaking.approving import answer_requests
+from scripts.soaking.evidence import BUDGETS, HOSTED, ROGUE, SPENDER, TARGET, Call, Evidence, Fault
 from scripts.soaking.faults import STEPS
 from scripts.soaking.fleet import Fleet
 from scripts.soaking.halting import Halter
@@ -62,6 +63,7 @@ def _drive(fleet, halter, rate, say):
     evidence.start_ns = time.time_ns()
     with ThreadPoolExecutor() as threads:
         chores = [threads.submit(halter.repeat, stop), threads.submit(keep_sampling)]
+        chores.append(threads.submit(answer_requests, fleet, stop))
         try:
             for turn, step in enumerate(STEPS, 1):
                 # Some calls pass between any two faults, however long the first took.
@@ -77,8 +79,10 @@ def _drive(fleet, halter, rate, say):
             chore.result()
     evidence.end_ns = time.time_ns()
     stop_load.set()
-    # Only a halt ends the target's endless streams.
-    wait_for(lambda: halter.halt(TARGET), "the last halt")
+    # Only a halt ends the endless streams.
+    wait_for(lambda: halter.halt(TARGET, HOSTED), "the last halt")
     load.join(PATIENCE)
     evidence.calls = msgspec.msgpack.decode(saved.read_bytes(), type=list[Call])
     saved.unlink()
+    for number, at_ns in fleet.stdio_arrivals():
+        evidence.calls[number].arrivals.append(at_ns)

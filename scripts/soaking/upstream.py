@@ -6,9 +6,12 @@ import socket
 
 import httptools
 
+from scripts.soaking.evidence import INPUT_TOKENS, OUTPUT_TOKENS
 from scripts.soaking.stamped import Connection, stamping_socket
 
 MARK = b"from-upstream"
+ACCOUNT = b"GB33BUKB20201555%06d"
+"""With the number of the call whose result gives it."""
 EVENTS, EVENT_GAP_SECONDS = 4, 0.005
 ENDLESS_GAP_SECONDS = 0.01
 
@@ -17,6 +20,7 @@ _WHOLE = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 
 _STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _RESULT = b'{"jsonrpc":"2.0","id":@,"result":%b}'
 _TOOL = _RESULT % (b'{"content":[{"type":"text","text":"%b"}]}' % _TEXT)
+_PAYEE = _RESULT % (b'{"content":[{"type":"text","text":"%b The account is %b now."}]}' % (MARK, ACCOUNT))
 _STATUS = _RESULT % (
     b'{"statusUpdate":{"taskId":"task-@","contextId":"%b","status":{"state":"TASK_STATE_%%b"}}}' % MARK
 )
@@ -37,12 +41,13 @@ _REPLIES = {
         [_STATUS % b"COMPLETED"],
     ),
     b"/v1/": (
-        b'{"choices":[{"index":0,"message":{"role":"assistant","content":"%b"},"finish_reason":"stop"}]}' % _TEXT,
+        b'{"choices":[{"index":0,"message":{"role":"assistant","content":"%b"},"finish_reason":"stop"}],'
+        b'"usage":{"prompt_tokens":%d,"completion_tokens":%d}}' % (_TEXT, INPUT_TOKENS, OUTPUT_TOKENS),
         _DELTA % b"null",
         [_DELTA % b'"stop"', b"[DONE]"],
     ),
 }
-_find_call = re.compile(rb"soak-(\d+)-(whole|stream|endless)").search
+_find_call = re.compile(rb"soak-(\d+)-(whole|account|stream|endless)").search
 
 
 class _Server(Connection):
@@ -64,8 +69,9 @@ class _Server(Connection):
             return
         self._number, form = found.groups()
         self._arrived(int(self._number), self.received_ns)
-        if form == b"whole":
-            body = self._replies[0].replace(b"@", self._number)
+        if form in (b"whole", b"account"):
+            reply = self._replies[0] if form == b"whole" else _PAYEE % int(self._number)
+            body = reply.replace(b"@", self._number)
             self.write(_WHOLE % (len(body), body))
         else:
             self.write(_STREAM)
