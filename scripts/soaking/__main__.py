@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from scripts.soaking import record
+from scripts.soaking.accounting import losable_approvals
 from scripts.soaking.disks import SizeLimit, Tmpfs
 from scripts.soaking.evidence import Check, Evidence
 from scripts.soaking.features import judge_features
@@ -56,7 +57,8 @@ def report(folder, as_json):
     logged = record.Record.read(folder / ".wake")
     checks = judge(evidence, logged) + judge_features(evidence, logged)
     checks.append(Check("wake log verify", *record.verified(folder)))
-    checks.append(Check("wake audit", *record.audited(folder, {halt.id for halt in evidence.halts})))
+    confirmed = {halt.id for halt in evidence.halts}
+    checks.append(Check("wake audit", *record.audited(folder, confirmed, losable_approvals(evidence))))
     if as_json:
         print(json.dumps({"full_disk": evidence.full_disk, "checks": [check._asdict() for check in checks]}))
     else:

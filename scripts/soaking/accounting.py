@@ -27,6 +27,17 @@ def _due(evidence):
             yield key, answer.replica, answer.asked_ns, answer.confirmed_ns
 
 
+def _was_full(evidence, replica, start_ns, end_ns):
+    full = (fault for fault in evidence.faults if fault.fills_spool_of == replica)
+    return any(start_ns < fault.end_ns and fault.start_ns < end_ns for fault in full)
+
+
+def losable_approvals(evidence):
+    """The ids of those that were given at a replica while its disk was full."""
+    given = (each for each in evidence.answers if each.action == "approve")
+    return {each.id for each in given if _was_full(evidence, each.replica, each.asked_ns, each.confirmed_ns)}
+
+
 class _Floods:
     """The refusals that the log counts in `wake.denied.count`, and has no event for."""
 
@@ -68,8 +79,7 @@ def losses(evidence, record):
             continue
         is_refusal = key[1] == events.DENIED
         end_ns += COUNTING_NS * is_refusal
-        full = (fault for fault in evidence.faults if fault.fills_spool_of == replica)
-        if any(start_ns < fault.end_ns and fault.start_ns < end_ns for fault in full):
+        if _was_full(evidence, replica, start_ns, end_ns):
             near_full_disk.append(key)
         elif is_refusal and (floods.was_cut_short(key[0]) or floods.take(key[0])):
             counted += 1

@@ -17,6 +17,7 @@ from tests.support.ports import PATIENCE, free_port, wait_for
 from tests.support.postgres import Link, Postgres, run_sql
 from tests.support.stack import Stack, route
 from wake_gateway.brake.control.client import Control
+from wake_gateway.brake.state.journal import ORPHANED_SECONDS
 from wake_gateway.runtime.home import create_home
 
 LEASE_SECONDS = 2
@@ -145,6 +146,9 @@ class Fleet(ExitStack):
 
     def stop(self):
         """Once the dead gateways' spools are sent too, which leaves each folder with the live one's part."""
+        # A change whose replica died before logging it is left for minutes, which the soak skips.
+        run_sql(self.url, f"UPDATE wake_unlogged SET made = made - {ORPHANED_SECONDS} RETURNING id")
+        wait_for(lambda: not run_sql(self.url, "SELECT id FROM wake_unlogged"), "orphaned changes to be logged")
         for replica in self.replicas:
             wait_for(lambda replica=replica: len(list((replica.home / "spool").glob("[!.]*"))) == 1, "adopted spools")
             replica.flush()

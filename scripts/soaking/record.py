@@ -82,11 +82,16 @@ def verified(folder):
     return status == 0 and report["valid"] == report["size"], counts
 
 
-def audited(folder, confirmed):
-    """The faults must show as gaps. Calls may have passed a halt that was never `confirmed`, and nothing else shows."""
+def audited(folder, confirmed, losable):
+    """The faults must show as gaps.
+
+    Calls may have passed a halt that was never `confirmed`, a `losable` approval may be missing, and that is all.
+    """
     _, report = _wake(folder, "audit")
     findings = Counter(each["check"] for each in report["findings"])
     others = [each["message"] for each in report["findings"] if each["check"] not in ("gap", "unconfirmed-halt")]
+    missing = tuple(f"approval:{each}, and ran with no such approval in the log" for each in losable)
+    others = [message for message in others if not message.endswith(missing)]
     others += [
         f"{halt['id']} was confirmed, and the log says that it was not"
         for halt in report["halts"]

@@ -85,6 +85,13 @@ def test_a_gap_excuses_only_what_the_full_disk_lost(replica, second, gaps, is_so
     assert accounting.losses(evidence_of(call, faults=[full]), record_of(gaps=gaps)).met == is_sound
 
 
+def test_the_audit_may_miss_only_an_approval_given_at_the_full_disk():
+    full = Fault("full disk", 10, 20, harms_replicas=False, fills_spool_of=1, sign="")
+    given = {"then": (1, 15, 16), "elsewhere": (0, 15, 16), "later": (1, 25, 26)}
+    answers = [Answer(name, 0, "approve", *place) for name, place in given.items()]
+    assert accounting.losable_approvals(evidence_of(faults=[full], answers=answers)) == {"then"}
+
+
 @pytest.mark.parametrize(("count", "is_sound"), [(3, True), (2, False)])
 def test_a_count_of_refusals_excuses_only_as_many_as_it_says(count, is_sound):
     refused, record = Call("mcp/tools", "lookup", TARGET, False, refused="halt-1"), record_of((0, "denied", None))
