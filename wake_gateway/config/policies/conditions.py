@@ -27,6 +27,11 @@ _LITERALS_ONLY = {"matches", "replace", "join"}
 _OPTIONAL_KEY = re.compile(r"""has\s*\([^()]*\.(\w+)\s*\)|\.\?(\w+)|\[\?\s*["']([^"']+)|["']([^"']+)["']\s*in\b""")
 _PLACE = re.compile(r"<input>:(\d+):(\d+): (.*)")
 _STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$| \(in container ''\)")
+_OVERLOAD = re.compile(r"No matching overloads found : (?:\((\w+)\)\.)?([^(]+)\((.*)\)")
+_WRONG_TYPE = ("No matching overloads", "Applying SELECT", "Invalid container type")
+_TYPE_WORDS = {"int64": "int", "uint64": "uint", "null_type": "null"}
+# What people write who know Python or SQL, and how CEL spells it.
+_SPELLINGS = {"and": "&&", "or": "||", "not": "!(...)", "=": "==", "True": "true", "False": "false", "None": "null"}
 
 
 class Undecided(Exception):
@@ -42,7 +47,7 @@ class Condition:
         try:
             self._program = _environment().compile(text)
         except RuntimeError as error:
-            raise ValueError(_compile_error(str(error))) from None
+            raise ValueError(_compile_error(str(error), text)) from None
         if (kind := self._program.return_type().name()) not in ("BOOL", "DYN"):
             raise ValueError(f"when: it must be true or false, but its type is {kind.lower()}. Compare it to something")
         tokens = [found[0] for found in _TOKEN.finditer(text) if not found[0].startswith("//")]
@@ -69,7 +74,7 @@ class Condition:
             return value
         # The library returns an error as a value.
         if (kind := result.type().name()) == "ERROR":
-            raise Undecided(_STATUS.sub("", value)[:MAX_REASON_LENGTH])
+            raise Undecided(_plain(value)[:MAX_REASON_LENGTH])
         raise Undecided(f"it gave a value of type {kind.lower()}, not true or false")
 
     def check_cost(self, arguments: bytes) -> None:
@@ -138,8 +143,28 @@ def _environment() -> Any:
     return cel.NewEnv(variables=types, extensions=[ext_strings.ExtStrings(), ext_optional.ExtOptional()])
 
 
-def _compile_error(error: str) -> str:
+def _plain(error: str) -> str:
+    """Why an evaluation failed. A model or an approver reads it, and neither knows the library's terms."""
+    error = _STATUS.sub("", error)
+    if (found := _OVERLOAD.fullmatch(error)) is None:
+        return "a value has the wrong type" if error.startswith(_WRONG_TYPE) else error
+    types = " and ".join(_TYPE_WORDS.get(each, each) for each in (found[1], *found[3].split(", ")) if each)
+    return f"a value has the wrong type: {found[2].strip('_@')} can't take {types}"
+
+
+def _compile_error(error: str, text: str) -> str:
     if (found := _PLACE.search(error)) is None:
         return f"when: {_STATUS.sub('', error)}"
-    hint = f". The variables are {', '.join(VARIABLES)}" if "undeclared reference" in found[3] else ""
-    return f"when: line {found[1]}, column {found[2]}: {_STATUS.sub('', found[3])}{hint}"
+    rest = text.split("\n", int(found[1]) - 1)[-1][int(found[2]) - 1 :]
+    return f"when: line {found[1]}, column {found[2]}: {_STATUS.sub('', found[3])}{_hint(found[3], rest)}"
+
+
+def _hint(problem: str, rest: str) -> str:
+    """`rest` is the expression from the problem's place on."""
+    if (word := re.match(r"\w+|=+", rest)) and word[0] in _SPELLINGS:
+        return f". CEL writes {_SPELLINGS[word[0]]} for {word[0]}"
+    if "undeclared reference" not in problem:
+        return ""
+    if rest.startswith("("):
+        return ". CEL has no such function. It has startsWith, endsWith, contains, matches and size, among others"
+    return f". The variables are {', '.join(VARIABLES)}"
