@@ -18,7 +18,7 @@ from wake_gateway.config.identity import AgentSettings, IdentitySettings, check_
 from wake_gateway.config.policies.approvals import ApprovalSettings
 from wake_gateway.config.policies.breakers import BreakerSettings, check_breakers
 from wake_gateway.config.policies.notify import NotifySettings
-from wake_gateway.config.policies.spend import LimitSettings, PriceSettings, check_limits
+from wake_gateway.config.policies.spend import LimitSettings, PriceSettings, check_limits, check_prices
 from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
 from wake_gateway.config.trust import require_trusted
 from wake_gateway.config.values import Address, Section
@@ -72,6 +72,7 @@ class Settings(Section, frozen=True):
                 raise ValueError(f"{taken[address]} and {key} are both {address}: give each a port of its own")
         self.flow.check_routes(self.routes)
         check_rules(self.rules, self.flow, self.routes)
+        check_prices(self.prices)
         check_limits(self.limits, self.routes, [name for name, route in self.routes.items() if route.kind == "model"])
         check_breakers(self.breakers, self.routes)
         check_roles_agree(self.agents)

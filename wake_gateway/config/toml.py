@@ -163,7 +163,14 @@ def _explain(error: str, key: str, section: Any) -> str:
     problem = re.sub(r"`(\w+)(?: \| null)?`", lambda match: _TOML_WORDS.get(match[1], match[1]), problem)
     problem = problem.replace("Object missing required field", "missing key").replace("Expected", "expected")
     where = _join(key, field)
+    if problem == "expected a list, got a table" and _holds_tables(section, field):
+        problem += f". Write [[{where}]], with two brackets"
     return f"{where}: {problem}" if where else problem
+
+
+def _holds_tables(section: Any, field: str) -> bool:
+    kinds = [each.type for each in msgspec.structs.fields(section) if each.encode_name == field]
+    return any(isinstance(item, msgspec.StructMeta) for kind in kinds for item in typing.get_args(kind))
 
 
 def _suggestion(name: str, known: list[str]) -> str:

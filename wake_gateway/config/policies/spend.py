@@ -85,6 +85,13 @@ class PriceSettings(Section, frozen=True):
     max_output_tokens: Count | None = None
 
 
+def check_prices(models: Collection[str]) -> None:
+    """Refuses a pattern, which would leave its models at the library's price."""
+    for model in models:
+        if "*" in model:
+            raise ValueError(f"prices: {model!r} is a pattern. Give each model a table, under its whole name")
+
+
 def check_limits(limits: Sequence[LimitSettings], routes: Collection[str], model_routes: Collection[str]) -> None:
     """Refuses a repeated id, and a limit that a wrong route would switch off."""
     check_ids("limit", limits)

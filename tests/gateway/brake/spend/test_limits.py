@@ -212,6 +212,8 @@ def test_a_charter_budgets_dollars_and_tokens(tmp_path, url):
         (limit('calls = 1\ntools = ["crm/refund"]'), "takes no ROUTE/TOOL"),
         (limit("calls = 1") * 2, "2 limits have the id"),
         ("[prices.mine]\ninput = 1", "output"),
+        ('[prices."gpt-5*"]\ninput = 1\noutput = 1', "is a pattern"),
+        ("[limits]\nusd = 1", r"Write \[\[limits\]\], with two brackets"),
         ("[prices.gpt-4.1-mini]\ninput = 1\noutput = 1", r'needs quotes: \[prices."gpt-4.1-mini"\]'),
         ("[prices.v1.2.3]\ninput = 1\noutput = 1", r'needs quotes: \[prices."v1.2.3"\]'),
         ("[prices.meta/llama:8b]\ninput = 1\noutput = 1", r'needs quotes: \[prices."meta/llama:8b"\]'),
