@@ -10,6 +10,7 @@ from tests.support.loops import PLANTED, SUPPLIER, Loop
 from tests.support.rig import ROUTES, Rig, rpc
 from tests.support.stack import ROOT
 from tests.support.webhooks import Webhook
+from wake_gateway.brake.spend import meter
 
 SECTIONS = (ROOT / "docs" / "policies.md").read_text().split("\n## ")[1:]
 RECIPES = {
@@ -29,7 +30,14 @@ def chat(rig, model, **more):
 
 def mail(rig):
     assert call(rig, "send_mail", to=["Ann@Example.com"]).sent
-    for to in (["eve@evil.test"], ["eve@evil.test, ann@example.com"], "eve@evil.test"):
+    assert call(rig, "send_mail", to="o'brien@example.com", cc=None).sent
+    for to in (
+        [None],
+        {"a@example.com": "eve@evil.test"},
+        ["eve@evil.test"],
+        ["eve@evil.test, ann@example.com"],
+        "eve@evil.test",
+    ):
         assert call(rig, "send_mail", to=to).cause == "policy:our-domain"
     assert "only to example.com" in call(rig, "send_mail", to=[], cc=["eve@evil.test"]).text
 
@@ -111,7 +119,8 @@ def webhook():
 
 
 @pytest.mark.parametrize("title", RECIPES | TRIALS)
-def test_a_recipe_does_what_its_title_says(tmp_path, title, webhook):
+def test_a_recipe_does_what_its_title_says(tmp_path, title, webhook, monkeypatch):
+    monkeypatch.setattr(meter, "WAIT_SECONDS", 0)
     toml = f'{ROUTES}[approvals]\nhold = "1ms"\n{RECIPES[title]}'.replace("${ONCALL_WEBHOOK}", webhook.url)
     with Rig(tmp_path, toml) as rig:
         rig.webhook = webhook
