@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.history import History
 from tests.support.spending import CHAT, reply, request
-from tests.support.stack import ROOT, Stack, route
+from tests.support.stack import ROOT, replicas, route
 from tests.support.upstream import Upstream, a2a_message, echo, tool_call
 from wake_gateway.config.file import load_config
 from wake_gateway.config.toml import ConfigError
@@ -87,22 +87,27 @@ def some_request(pick):
     )
 
 
-def test_it_gives_the_gateways_verdict_on_every_call(tmp_path):
+@pytest.mark.parametrize("count", [1, 2], ids=["sqlite", "two-replicas"])
+def test_it_gives_the_gateways_verdict_on_every_call(tmp_path, request, count):
+    url = request.getfixturevalue("postgres").database() if count > 1 else None
     pick, causes = random.Random(17).choice, []
     with Upstream(answer) as upstream:
         routes = route("crm", "mcp", f"{upstream.url}/mcp", 'paths = ["/rest/*"]')
         routes += route("billing", "a2a", f"{upstream.url}/") + route(
             "llm", "model", f"{upstream.url}/v1", 'paths = ["/files"]'
         )
-        with Stack(tmp_path, routes + RULES) as stack, stack.client(None) as client:
+        with replicas(tmp_path, routes + RULES, url) as stacks, (stack := stacks[0]).client(None) as client:
+            listeners = [each.base_url for each in stacks]
             callers = [stack.headers(name) for name in ("support", "support/helper", "billing", "clerk")]
             callers += [stack.headers("billing", subject="ada"), stack.headers("clerk", subject="ada", via=["support"])]
             for number in range(300):
                 path, body = some_request(pick)
-                causes.append(client.post(path, json=body, headers=pick(callers)).headers.get("wake-halt"))
+                answered = client.post(listeners[number % count] + path, json=body, headers=pick(callers))
+                causes.append(answered.headers.get("wake-halt"))
                 if number % 25 == 0:
                     stack.control("clear_origins", agent=pick(["support", "billing"]) if number else "billing")
-            stack.flush()
+            for each in stacks:
+                each.flush()
             logged = stack.logged()
         trial = stack.wake_json("rules", "test")
 

@@ -5,10 +5,10 @@ import itertools
 import json
 import lzma
 import secrets
-from pathlib import Path
 
 import pytest
 
+from tests.support import agent_runs
 from tests.support.brakes import Gateway, configure, eventually, tool
 from tests.support.rig import ROUTES, Rig, rpc
 from tests.support.spending import CHAT, reply, request
@@ -18,7 +18,7 @@ from wake_gateway.config.policies.breakers import BreakerSettings
 from wake_gateway.config.toml import ConfigError
 from wake_gateway.core.routes import Site
 
-RUNS = sorted((Path(__file__).parents[5] / "shared" / "agent-runs").glob("*.jsonl.xz"))
+RUNS = sorted(agent_runs.FOLDER.glob("*.jsonl.xz"))
 STUCK = '[[breakers]]\nid = "stuck"\nrepeats = 4\nrefusals = 3\n'
 
 
