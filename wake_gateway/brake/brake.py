@@ -244,7 +244,7 @@ class Brake:
                 if (
                     call.trace is not None
                     and (call.tool is not None or call.is_message)
-                    and not call.is_run_by_provider
+                    and not (call.is_run_by_provider or self.content.is_known_idle(call.caller))
                 ):
                     await self.content.note_sent(call)
             for call in calls:

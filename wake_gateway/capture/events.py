@@ -31,15 +31,11 @@ class EventBuilder:
 
     def draft(self, kind: str, name: str, link: Link, attributes: Mapping[str, Any]) -> Event:
         now = time.time_ns()
-        event_id, trace_id, span_id = (
-            events.new_event_id(),
-            link.trace_id or events.new_trace_id(),
-            events.new_span_id(),
-        )
+        event_id, trace_id, span_id = events.new_ids()
         merged = {events.EVENT_ID: event_id, events.KIND: kind, **self._shared, **attributes}
         if link.parents:
             merged[events.PARENTS] = [label(parent) for parent in link.parents]
-        return Event(name, trace_id, span_id, now, now, merged, None, link.span_id)
+        return Event(name, link.trace_id or trace_id, span_id, now, now, merged, None, link.span_id)
 
     def payload(self, parts: Mapping[str, Payload]) -> Payload:
         return self.said(object_payload({**parts, **self.added} if self.added else parts, mark=True))

@@ -96,7 +96,10 @@ def marked_truncated(payload: Payload) -> Payload:
 
 def object_payload(members: Mapping[str, Payload], *, mark: bool = False) -> Payload:
     """The keys are Wake's own, and need no escaping. `mark` adds "truncated" when any member was truncated."""
-    texts, pieces, kinds, is_truncated = list[bytes](), list[bytes | LargeValue](), set[str](), False
+    texts: list[bytes] = []
+    pieces: list[bytes | LargeValue] = []
+    kinds: set[str] = set()
+    is_truncated = False
     for key, payload in members.items():
         texts += (b'%b"%b":' % (b"," if texts or pieces else b"{", key.encode()), payload.json)
         if payload.pieces:

@@ -408,7 +408,8 @@ class Exchange:
 
     def _wind_up(self, handler: ProtocolHandler, problem: Problem | None) -> ErrorReply | None:
         """The record comes first: a crash just after the caller was told would lose it, uncounted."""
-        error, telling = None, list[Effect]()
+        error = None
+        telling: list[Effect] = []
         try:
             try:
                 self._apply(handler)

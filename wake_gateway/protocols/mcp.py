@@ -113,6 +113,8 @@ def read_messages(body: bytes) -> tuple[list[ClientMessage], bool]:
 
 def sessions_named(head: Head, query: str) -> list[str]:
     """Every session that a server could take the request to be in."""
+    if not query and head.headers.keys().isdisjoint(_SESSION_HEADERS):
+        return []
     # WSGI and CGI servers take an underscore in a header's name for a hyphen.
     named = [value for name in _SESSION_HEADERS if (value := head.text(name))]
     if any(" " in each for each in named):

@@ -32,6 +32,7 @@ from wake_gateway.identity.caller import Presented, Unidentified
 from wake_gateway.identity.service import Identity
 from wake_gateway.identity.svids.tls import peer_chain
 from wake_gateway.protocols.http import index
+from wake_gateway.runtime import tuning
 from wake_gateway.transport.service_ports import metrics_app, serve
 
 FOLLOW_SECONDS = 2.0
@@ -93,7 +94,8 @@ async def run_collector(config: Config, *, standby: bool) -> None:
 
         # What start-up made lasts for good, and each full collection would walk it all again.
         gc.freeze()
-        running.callback(asyncio.create_task(_follow(follower, trust)).cancel)
+        for chore in (_follow(follower, trust), tuning.return_freed_memory()):
+            running.callback(asyncio.create_task(chore).cancel)
         await stopping.wait()
 
 

@@ -147,9 +147,14 @@ class Event(msgspec.Struct, array_like=True):
 
 
 def new_event_id() -> str:
-    """A version 4 UUID, at a third of the cost of `str(uuid.uuid4())`."""
-    digits = os.urandom(16).hex()
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+    return new_ids()[0]
+
+
+def new_ids() -> tuple[str, str, str]:
+    """An event's id, which is a version 4 UUID, a trace's and a span's, from one system call."""
+    digits = os.urandom(40).hex()
+    event_id = f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:32]}"
+    return event_id, digits[32:64], digits[64:]
 
 
 def new_trace_id() -> str:

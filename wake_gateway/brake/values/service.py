@@ -145,7 +145,7 @@ class ContentTracking:
     def leave_unread(self, caller: Caller, arrival: Arrival) -> bool:
         """The quick way for a result, if it is known without the store that no rule has a use for it yet."""
         name = outermost(caller.name)
-        if is_idle := self._is_known_idle(name) and not self._is_named(caller, arrival):
+        if is_idle := self.is_known_idle(caller) and not self._is_named(caller, arrival):
             self._unread.add_result(name, arrival)
         return is_idle
 
@@ -181,8 +181,11 @@ class ContentTracking:
         flow = self._flow
         return flow.matters(arrival.origin) or bool(flow.listed_by(arrival.origin) and flow.judges(caller))
 
-    def _is_known_idle(self, name: str) -> bool:
-        return bool(self._untouched.get(name)) and not (self._flow.watches_local or self.storage.may_have_marks())
+    def is_known_idle(self, caller: Caller) -> bool:
+        """As `_is_idle`, where no store need be asked. One that shares an origin with another agent is not."""
+        if not self._untouched.get(outermost(caller.name)) or self._flow.watches_local or self.storage.may_have_marks():
+            return False
+        return not self._origins.may_violate(self._agents.holders(caller).read_from, -1)
 
     async def _is_idle(self, caller: Caller) -> bool:
         """Whether no rule can have a use yet for what this caller reads, short of a result that the rule names."""
