@@ -47,7 +47,7 @@ class Agent(asyncio.Protocol):
 def rows(quick):
     allow_open_files(MAX_CONNECTIONS + 1024)
     with Postgres() as postgres, Bench() as bench:
-        wake = bench.wake(f'tls = true\n[state]\nurl = "{postgres.database()}"', agents="")
+        wake = bench.wake("tls = true", agents="", more=f'[state]\nurl = "{postgres.database()}"', policies=())
         processes = multiprocessing.get_context("fork")
         longest = processes.Value("d")
         (prober := processes.Process(target=probe, args=(wake, longest), daemon=True)).start()

@@ -39,7 +39,7 @@ class ArgumentReader:
             return {}
         if only is None or (members := jsontext.exact_members(text)) is None:
             return self._value(text)  # Reading it whole gives the reason, or an array.
-        if self._folded or len({*map(str.casefold, members)}) < len(members):
+        if self._folded or (len(members) > 1 and len({*map(str.casefold, members)}) < len(members)):
             self._check(map(str, members))
         found = {}
         for key, member in members.items():

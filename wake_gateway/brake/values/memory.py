@@ -11,6 +11,7 @@ import msgspec
 
 from wake_collector.content.segments import same_tool
 from wake_gateway.bounded import BoundedDict
+from wake_gateway.brake.policy.verdict import Judgement
 from wake_gateway.brake.values.copies import CopyIndex
 from wake_gateway.brake.values.passages import KEY_BYTES, Passage, Role, Source
 from wake_gateway.brake.values.transcript import Evidence, Transcript
@@ -20,6 +21,7 @@ ASKED_SECONDS = 3600
 MAX_ALIKE = 16
 RECENT_REPLIES = 256
 CACHED_MESSAGES, CACHED_CALLS = 1 << 15, 256
+CACHED_JUDGEMENTS = 8
 INDEXED_AHEAD_BYTES = 64 << 10
 ENTRY_BYTES = 400
 """About what an entry takes in memory, besides its prints."""
@@ -160,6 +162,7 @@ class Memory:
         self.messages = BoundedDict[object, tuple[tuple[Passage, ...], tuple[Request, ...]]](CACHED_MESSAGES)
         """What each message of a context was read as, with the requests that were then unanswered."""
         self.results = BoundedDict[object, tuple[object, tuple[Source, ...]]](CACHED_CALLS)
+        self.judged = BoundedDict[object, Judgement](CACHED_JUDGEMENTS)
         self.marked = BoundedDict[object, float](CACHED_CALLS)
         self._expected: dict[int, list[tuple[Turn, str]]] = {}
         self._tied: dict[int, tuple[bytes, ...]] = {}

@@ -135,7 +135,7 @@ class Tracker:
     def judge(self, agent: Agent, call: Call, rules: int) -> dict[int, Judgement]:
         """By the place of each of these rules. Where several conversations could have asked, all must vouch."""
         self.journal.catch_up(*agent)
-        arguments, found = self._arguments_of(call), {}
+        arguments, memory, found = self._arguments_of(call), agent.memory, {}
         for place in chosen(rules, range(len(self._flow.rules))):
             paths = self._flow.rules[place].arguments or ()
             if isinstance(arguments.problem, Ambiguous) or (arguments.problem and paths):
@@ -144,24 +144,33 @@ class Tracker:
                 )
                 continue
             turns = self._askers(agent, call, paths)
-            values, flagged = {}, list[bytes]()
-            for turn in [*turns] if turns else (None,):
-                vouchers, evidence = self._vouchers[place], turn.evidence if turn else _loose(agent)
-                for value, hit in Judge(vouchers, evidence).findings(call.tool or "", paths, arguments):
-                    flagged.append(value.prints)
-                    event = turn.event_at(hit.position) if turn and hit else None
-                    # The agent's code may have read a result that its model never saw.
-                    finding = Finding(value, hit) if hit else Judge(vouchers, _loose(agent)).traced(value)
-                    values[value.path, value.text] = described(finding, vouchers, event, is_whole=evidence.is_whole)
-            # A framework may hand the refusal to the model as a user's message, and it names the value.
-            agent.memory.keep([passage(REFUSAL, prints.prose(each.reason)) for each in values.values()])
-            given = BREAK.join((b"", *flagged, b""))
-            found[place] = Judgement(tuple(values.values()), has_conversation=bool(turns), prints=given)
+            # A retry or a poll gets the same answer, until the agent's memory has grown.
+            known = (arguments, call.tool, place, memory.size, agent.now >= memory.cut_until, *turns)
+            if (judgement := memory.judged.get(known)) is None:
+                judgement = self._judgement(agent, call, place, turns)
+                if len(call.arguments or b"") <= MAX_CACHED_BYTES:
+                    memory.judged.put(known, judgement)
+            found[place] = judgement
         if call.is_local:
             agent.memory.note(Tied(arguments.digest, _trace(call).turns or ()))
         if self._storage.is_shared or any(each.values for each in found.values()):
             self.journal.save(*agent)
         return found
+
+    def _judgement(self, agent: Agent, call: Call, place: int, turns: Sequence[Turn]) -> Judgement:
+        vouchers, paths = self._vouchers[place], self._flow.rules[place].arguments or ()
+        values, flagged = {}, []
+        for turn in [*turns] if turns else (None,):
+            evidence = turn.evidence if turn else _loose(agent)
+            for value, hit in Judge(vouchers, evidence).findings(call.tool or "", paths, self._arguments_of(call)):
+                flagged.append(value.prints)
+                event = turn.event_at(hit.position) if turn and hit else None
+                # The agent's code may have read a result that its model never saw.
+                finding = Finding(value, hit) if hit else Judge(vouchers, _loose(agent)).traced(value)
+                values[value.path, value.text] = described(finding, vouchers, event, is_whole=evidence.is_whole)
+        # A framework may hand the refusal to the model as a user's message, and it names the value.
+        agent.memory.keep([passage(REFUSAL, prints.prose(each.reason)) for each in values.values()])
+        return Judgement(tuple(values.values()), has_conversation=bool(turns), prints=BREAK.join((b"", *flagged, b"")))
 
     def note_sent(self, agent: Agent, call: Call, held: Collection[Origin]) -> None:
         """An admitted call is about to leave. `held` are its caller's forbidden origins."""
