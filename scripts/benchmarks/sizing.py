@@ -15,6 +15,7 @@ from scripts.benchmarks.traffic.proxies import Bench
 from tests.support.postgres import Postgres
 from wake_gateway.core.limits.shares import MAX_CONNECTIONS
 from wake_gateway.identity.authority import issue_token
+from wake_gateway.runtime.app import SPARE_FILES
 from wake_gateway.runtime.tuning import allow_open_files, share_tls_buffers
 
 CALLS_PER_SECOND = 333
@@ -45,14 +46,15 @@ class Agent(asyncio.Protocol):
 
 
 def rows(quick):
-    allow_open_files(MAX_CONNECTIONS + 1024)
+    # A gateway keeps a file for each connection's upstream too, and holds fewer connections if the system allows fewer.
+    most = min(MAX_CONNECTIONS, (allow_open_files(2 * MAX_CONNECTIONS + SPARE_FILES) - SPARE_FILES) // 2)
     with Postgres() as postgres, Bench() as bench:
         wake = bench.wake("tls = true", agents="", more=f'[state]\nurl = "{postgres.database()}"', policies=())
         processes = multiprocessing.get_context("fork")
         longest = processes.Value("d")
         (prober := processes.Process(target=probe, args=(wake, longest), daemon=True)).start()
         # The prober holds one connection.
-        yield from asyncio.run(measure(wake, 1000 if quick else MAX_CONNECTIONS - 1))
+        yield from asyncio.run(measure(wake, 1000 if quick else most - 1))
         assert prober.is_alive()
         prober.kill()
         yield Row("  the longest pause, from the first connection on", longest.value * 1e3, "ms", at_most=50)
@@ -84,7 +86,7 @@ async def measure(wake, count):
     for request in requests:
         agents.append(await connect())
         agents[-1].call(request)
-        assert b"REAL" in await agents[-1].reply
+        assert b"REAL" in (reply := await agents[-1].reply), reply
     if count + 1 == MAX_CONNECTIONS:
         assert b"as many as it can" in await (await connect()).reply
 
