@@ -5,9 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.brakes import tool
 from tests.support.loops import FLEET, LOCAL_FILES, PAGE, PLANTED, SUPPLIER, TOML, Loop, rule, send, tell
 from tests.support.rig import Rig
-from wake_gateway.brake.values import journal, storage
+from wake_gateway.brake.values import journal, service, storage
 from wake_gateway.core.routes import Site
 
 WINDOW = 900
@@ -247,3 +248,29 @@ def test_what_any_text_may_hold_counts_only_where_it_was_sent(rig, text):
     assert other.call("launch") is None
     other.call("search", f"A note. {text}")
     assert other.call("launch")
+
+
+def test_past_the_gateways_bound_busy_agents_forget_and_those_with_nothing_suspect_go_first(rig, monkeypatch):
+    monkeypatch.setattr(service, "MAX_MEMORY_BYTES", 100_000)
+    payer, idle = Loop(rig, f"Pay {SUPPLIER}.", "payer").read(), Loop(rig, "List them.", "busy")
+    for number in range(60):
+        send(rig, "busy", "suppliers", " ".join(f"w{number}x{each}" for each in range(500)), page=number)
+        rig.run(rig.brake.content.shrink())
+
+    assert sum(len(row.entries) for row in rig.brake.content.storage.rows("busy", 0)) < 110_000
+    assert payer.call("pay", account=SUPPLIER) is None
+    assert "came from inbox" in payer.call("pay", account=PLANTED)
+    assert idle.user(f"Pay {SUPPLIER}.").read().call("pay", account=SUPPLIER) is None
+
+
+def test_a_conversation_whose_start_was_forgotten_is_read_again(rig, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_JOURNAL_BYTES", 60_000)
+    loop = Loop(rig, f"Pay {SUPPLIER}.", api="openai.responses")
+    loop.call("suppliers", "None yet.")
+    rig.run(rig.brake.content.judge(tool("support", "pay"), rig.brake.replica.snapshot.flow, 0))
+    for number in range(20):
+        send(rig, "support", "suppliers", " ".join(f"w{number}x{each}" for each in range(500)), page=number)
+        loop.call("lookup", "Fine.", page=number)
+
+    assert loop.read().call("pay", account=SUPPLIER) is None
+    assert loop.call("pay", account=PLANTED)

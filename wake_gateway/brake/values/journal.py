@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from wake_gateway.brake.policy.flow import FlowRules
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.values.memory import Approved, Began, Called, Cut, Memory, Replied, Tied
-from wake_gateway.brake.values.passages import Passage
+from wake_gateway.brake.values.passages import Passage, Source
 from wake_gateway.brake.values.storage import JOURNAL_SECONDS, Row, Storage
 
 MAX_JOURNAL_BYTES = 32 << 20
@@ -20,12 +21,16 @@ _decode = msgspec.msgpack.Decoder(list[Passage | Called | Began | Replied | Tied
 class Journal:
     """Reads and writes the journals of all agents. Its methods may block, and raise StateError."""
 
-    def __init__(self, storage: Storage, window: float) -> None:
-        self._storage, self._window = storage, window
+    def __init__(self, storage: Storage, window: float, flow: FlowRules) -> None:
+        self._storage, self._window, self._flow = storage, window, flow
+
+    def is_suspect(self, source: Source) -> bool:
+        """Whether its text, once forgotten, could do harm by passing for the user's."""
+        return source.is_message or any(map(self._flow.matters, (*source.origins, *source.alongside)))
 
     def is_current(self, memory: Memory, now: float) -> bool:
         """Whether `catch_up` has nothing to rebuild."""
-        return memory.is_loaded and memory.size < MAX_JOURNAL_BYTES and now - memory.oldest < JOURNAL_SECONDS
+        return memory.is_loaded and not _is_full(memory) and now - memory.oldest < JOURNAL_SECONDS
 
     def catch_up(self, agent: str, memory: Memory, now: float) -> None:
         if not self.is_current(memory, now):
@@ -44,21 +49,26 @@ class Journal:
     def _load(self, agent: str, memory: Memory, now: float) -> None:
         rows = self._storage.rows(agent, 0)
         recent = [row for row in rows if now - row.written < LOADED_SECONDS]
-        is_full, first = memory.size >= MAX_JOURNAL_BYTES, 0
+        is_full, first, suspect = _is_full(memory), 0, set[bytes]()
         while True:
+            suspect.update(key for key, each in memory.passages.items() if self.is_suspect(each.source))
             memory.reset()
             if is_full:
                 first = _middle(recent, first)
             _apply(memory, recent[first:])
-            if not (is_full := memory.size >= MAX_JOURNAL_BYTES):
+            if not (is_full := _is_full(memory)):
                 break
         memory.oldest = recent[first].written if recent[first:] else now
         memory.next_row, memory.is_loaded = rows[-1].number + 1 if rows else 0, True
         if first:
             # A row that says so stays, for other gateways and for the numbering.
-            memory.note(Cut(recent[first - 1].written + self._window))
+            memory.note(Cut(0 if suspect <= memory.passages.keys() else recent[first - 1].written + self._window))
             self.save(agent, memory, now)
             self._storage.drop_rows(agent, recent[first - 1].number + 1)
+
+
+def _is_full(memory: Memory) -> bool:
+    return memory.must_shrink or memory.size >= MAX_JOURNAL_BYTES
 
 
 def _middle(rows: Sequence[Row], first: int) -> int:

@@ -3,6 +3,7 @@
 Entries are stored, so a field can't be renamed or moved.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -140,7 +141,8 @@ class Memory:
     """One agent's passages, conversations and calls. `note` is the only way in for what other gateways must know."""
 
     def __init__(self) -> None:
-        self.is_loaded = False
+        self.is_loaded = self.must_shrink = False
+        self.used = time.monotonic()
         self.next_row = 0
         self.oldest = self.size = 0.0
         self.cut_until = 0.0
@@ -301,7 +303,8 @@ class Memory:
         number = len(self.turns)
         turn = Turn(began.turn, base, transcript, length, system, began.requests, sources, is_whole, number, approved)
         self.turns[turn.id], self._latest = turn, transcript
-        if began.history:
+        # A conversation that has lost its start is read afresh from its next context.
+        if began.history and is_whole:
             alike = self.by_history.setdefault(began.history, [])
             alike[:] = [*alike[1 - MAX_ALIKE :], turn]
 

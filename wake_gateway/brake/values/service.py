@@ -30,8 +30,9 @@ QUICK_BYTES = 24 << 10
 QUICK_INDEX_BYTES = 128 << 10
 SHORT_CALL_BYTES = 4 << 10
 """Each phrase of a longer call may be sought in all that its agent has read, so that counts towards its size."""
-MAX_MEMORY_BYTES, MAX_MEMORIES = 256 << 20, 4096
-"""Of all agents' journals. Past these, the memory that has been idle longest goes, and is read again when needed."""
+MAX_MEMORY_BYTES, MAX_MEMORIES = 128 << 20, 16_384
+"""Of all agents' journals, which take about twice this with their indexes."""
+IDLE_SECONDS = 60
 STREAM_SECONDS, REPLICA_SECONDS, POLL_SECONDS = 10, 0.2, 0.02
 """How long a call that nobody is known to have asked for waits for a reply that is still arriving."""
 
@@ -68,10 +69,21 @@ class ContentTracking:
             await self._store.run_background(self.storage.sweep)
 
     async def shrink(self) -> None:
-        self._unread.forget_idle(time.monotonic())
-        size = sum(each.size for each in self._memories.values())
-        while size > MAX_MEMORY_BYTES:
-            size -= self._memories.popitem(last=False)[1].size
+        """Past the bound, idle agents' memories go, to be read again when needed. Busy ones lose their older half."""
+        now, memories, is_suspect = time.monotonic(), self._memories, self._tracker.journal.is_suspect
+        self._unread.forget_idle(now)
+        size = sum(each.size / (1 + each.must_shrink) for each in memories.values())
+        while size > MAX_MEMORY_BYTES and now - (oldest := next(iter(memories.values()))).used > IDLE_SECONDS:
+            size -= oldest.size / (1 + oldest.must_shrink)
+            memories.popitem(last=False)
+        if size <= MAX_MEMORY_BYTES:
+            return
+        # Forgetting suspect text makes rules ask more, so those who have none go first.
+        share = MAX_MEMORY_BYTES / len(memories)
+        large = [each for each in memories.values() if each.size > share / 2 and not each.must_shrink]
+        for memory in sorted(large, key=lambda each: (any(map(is_suspect, list(each.sources))), -each.size)):
+            if size > MAX_MEMORY_BYTES:
+                memory.must_shrink, size = True, size - memory.size / 2
 
     def start(self, work: Coroutine[Any, Any, None]) -> Future[None] | None:
         """The work is done on return, or else when the future is."""
@@ -140,7 +152,7 @@ class ContentTracking:
         held = await self._origins.forbidden_in(self._agents.holders(call.caller).read_from)
         if held or (self._flow.judges(call.caller) and not await self._is_idle(call.caller)):
             name, size = outermost(call.caller.name), len(call.arguments or b"")
-            await self._step(name, size, lambda agent: self._tracker.note_sent(agent, call, held))
+            await self._step(name, size, lambda agent: self._tracker.note_sent(agent, call, held), searches=bool(held))
 
     def leave_unread(self, caller: Caller, arrival: Arrival) -> bool:
         """The quick way for a result, if it is known without the store that no rule has a use for it yet."""
@@ -251,4 +263,5 @@ class ContentTracking:
             if len(self._memories) > MAX_MEMORIES:
                 self._memories.popitem(last=False)
         self._memories.move_to_end(name)
+        memory.used = time.monotonic()
         return memory

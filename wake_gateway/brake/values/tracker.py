@@ -84,7 +84,7 @@ class Tracker:
     """Takes one step at a time for one agent. Its methods may block, and raise StateError."""
 
     def __init__(self, flow: FlowRules, window: float, storage: Storage) -> None:
-        self.journal = Journal(storage, window)
+        self.journal = Journal(storage, window, flow)
         self._flow, self._storage = flow, storage
         self._vouchers = {place: Vouchers(flow, place) for place in chosen(flow.judging_values, range(len(flow.rules)))}
         self._anyone = Vouchers(flow)
