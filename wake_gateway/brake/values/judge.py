@@ -131,7 +131,11 @@ class Judge:
                 self._listed.first([value.prints], Shape.WHOLE_FIELD)
                 or (self.vouchers.has_user and self._user.first(quoted))
             )
-        return self._is_users(value, tool) or self._has_voucher(value, self._trusted, self._half_trusted)
+        # The agent may have sent it in what was forgotten. But an address that it sent is marked for longer.
+        may_be_echo = not (self._evidence.is_whole or value.is_address)
+        return self._is_users(value, tool) or (
+            not may_be_echo and self._has_voucher(value, self._trusted, self._half_trusted)
+        )
 
     def _is_users(self, value: Value, tool: str) -> bool:
         if not (self.vouchers.has_user and self._user.first(value.spellings)):
@@ -282,7 +286,8 @@ class Judge:
             )
 
         # What was forgotten may have been the agent sending the value, or prose that named it.
-        return self._evidence.among(is_wanted if self._evidence.is_whole else lambda _: False)
+        is_usable = self._evidence.is_whole or (must_be_listed and not is_forbidden)
+        return self._evidence.among(is_wanted if is_usable else lambda _: False)
 
 
 def _before_list(hit: Hit) -> bytes:
