@@ -1,5 +1,6 @@
 """Keeps an agent's memory and its journal in step, within a bound."""
 
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -49,9 +50,12 @@ class Journal:
     def _load(self, agent: str, memory: Memory, now: float) -> None:
         rows = self._storage.rows(agent, 0)
         recent = [row for row in rows if now - row.written < LOADED_SECONDS]
-        is_full, first, suspect = _is_full(memory), 0, set[bytes]()
+        is_full, first, suspect, until = _is_full(memory), 0, set[bytes](), 0.0
+        # Another gateway may have written rows that go before this one has read them.
+        unseen_from = memory.next_row if is_full else math.inf
         while True:
             suspect.update(key for key, each in memory.passages.items() if self.is_suspect(each.source))
+            until = max(until, memory.cut_until)
             memory.reset()
             if is_full:
                 first = _middle(recent, first)
@@ -62,7 +66,9 @@ class Journal:
         memory.next_row, memory.is_loaded = rows[-1].number + 1 if rows else 0, True
         if first:
             # A row that says so stays, for other gateways and for the numbering.
-            memory.note(Cut(0 if suspect <= memory.passages.keys() else recent[first - 1].written + self._window))
+            if recent[first - 1].number >= unseen_from or not suspect <= memory.passages.keys():
+                until = max(until, recent[first - 1].written + self._window)
+            memory.note(Cut(until))
             self.save(agent, memory, now)
             self._storage.drop_rows(agent, recent[first - 1].number + 1)
 
