@@ -5,6 +5,7 @@ The store counts a block as used before any call has it, so neither replicas nor
 
 import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.spend.ledger import BLOCK_SECONDS, Block, Entry, Ledger
@@ -26,6 +27,7 @@ class Accounts:
         self._blocks: dict[Account, Block] = {}
         self._asked_at = BoundedDict[Account, float](WATCHED_ACCOUNTS)
         self._refilling: set[Account] = set()
+        self._settling: set[Future[None]] = set()
 
     def draw(self, charges: Sequence[Charge], now: float) -> list[Entry] | None:
         """Takes all the charges from blocks, or none."""
@@ -75,10 +77,12 @@ class Accounts:
                 continue
             stored.append((entry, amount))
         if stored:
-            self._store.submit_write(self._write, stored)
+            self._settle_soon(stored)
 
     async def give_back(self) -> None:
-        """Returns every block. Raises StateError."""
+        """Returns every block, and finishes the settlements under way. Raises StateError."""
+        if settling := self._settling.copy():
+            await asyncio.wait([asyncio.wrap_future(each) for each in settling])
         blocks, self._blocks = self._blocks, {}
         if blocks:
             await self._store.query(self._ledger.settle, [block.settlement() for block in blocks.values()])
@@ -123,7 +127,12 @@ class Accounts:
     def _close(self, block: Block) -> None:
         if self._blocks.get(block.account) is block:
             del self._blocks[block.account]
-            self._store.submit_write(self._write, [block.settlement()])
+            self._settle_soon([block.settlement()])
+
+    def _settle_soon(self, settled: Settled) -> None:
+        if (write := self._store.submit_write(self._write, settled)) is not None:
+            self._settling.add(write)
+            write.add_done_callback(self._settling.discard)
 
     def _write(self, settled: Settled) -> None:
         try:
