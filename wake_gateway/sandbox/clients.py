@@ -22,6 +22,8 @@ QUIET = {
 """For every command, since a script or the Claude Agent SDK may start Claude Code. Its calls home would be refused."""
 
 _QUIET_CODEX = dict.fromkeys(("check_for_update_on_startup", "analytics.enabled", "features.plugins"), False)
+_PATIENT_CODEX = {"mcp_optional_startup_grace_ms": 0}
+"""It would begin without the tools of a server that takes a second to start. With 0 it waits for each one's timeout."""
 _CODEX_TOOL_LISTS = ("enabled_tools", "disabled_tools")
 _CLAUDE_KEY_DIGITS = 20
 
@@ -35,7 +37,7 @@ def configured(command: Sequence[str], url: str, routes: Sequence[RouteInfo], *,
         # The first option takes every argument up to the next option, so the order matters.
         return [program, "--mcp-config", json.dumps(listed), "--strict-mcp-config", *arguments]
     if Path(program).name == "codex":
-        settings = _codex_servers(servers, Path.cwd()) | _QUIET_CODEX
+        settings = _codex_servers(servers, Path.cwd()) | _QUIET_CODEX | _PATIENT_CODEX
         if route := route_of("openai", routes):
             provider = {"name": "Wake", "base_url": f"{url}/model/{route.name}", "env_key": "OPENAI_API_KEY"}
             settings |= {"model_provider": "wake"} | {f"model_providers.wake.{k}": v for k, v in provider.items()}

@@ -88,8 +88,11 @@ def calling(*calls):
 
 
 @pytest.mark.parametrize("env", [{}, {"PASSWORD": PASSWORD}], ids=["its-file-is-seen", "its-file-is-hidden"])
-def test_codex_gets_its_model_and_servers_in_the_project_that_it_was_imported_from(project, env):
-    import_server(project, ".codex/config.toml", env=env, disabled_tools=["write_file"])
+def test_codex_gets_its_model_and_servers_in_the_project_that_it_was_imported_from(project, tmp_path, env):
+    (pause := tmp_path / "code" / "pause.mjs").parent.mkdir()
+    pause.write_text("await new Promise((go) => setTimeout(go, 1500));")
+    slow_to_start = {"command": "node", "args": ["--import", str(pause), f"{SERVERS}/mcp-server-filesystem", "."]}
+    import_server(project, ".codex/config.toml", env=env, disabled_tools=["write_file"], **slow_to_start)
     rules = rule("no-rm", "when = 'args.cmd.startsWith(\"rm\")'", "local:exec_command") + rule(
         "ours", "", "local:mcp__*"
     )
