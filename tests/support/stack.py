@@ -171,7 +171,9 @@ class Stack:
         return done
 
     def wake_json(self, *arguments, status=0):
-        return json.loads(self.wake(*arguments, "--json", status=status).stdout)
+        done = self.wake(*arguments, "--json", status=status)
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)
 
     def control(self, method, **params):
         """The control API, without the cost of a process."""

@@ -23,6 +23,7 @@ from wake_collector.erasure.request import ERASE_PATH
 from wake_gateway.identity.authority import issue_svid
 from wake_gateway.identity.operator import operator_pem
 from wake_gateway.identity.svids.certificates import chain_pem, key_pem
+from wake_gateway.runtime.erasing import files_where
 
 
 @pytest.fixture(scope="module")
@@ -262,3 +263,14 @@ def test_in_a_bucket_what_is_locked_or_inline_is_listed(servers, tmp_path, s3, l
         keys = [each["Key"] for each in s3.client.list_objects_v2(Bucket=bucket)["Contents"]]
         stored = b"".join(s3.client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys)
         assert (b"Nimbusson" in stored) == bool(left)
+
+
+def test_a_file_of_the_state_that_goes_while_it_is_searched_is_passed_over(tmp_path):
+    for name in ("orders.db", "orders.db-journal"):
+        (tmp_path / name).write_text("Okonkwo")
+
+    def matches(content):
+        (tmp_path / "orders.db-journal").unlink()
+        return content == b"Okonkwo"
+
+    assert files_where(tmp_path, matches) == [str(tmp_path / "orders.db")]

@@ -181,7 +181,7 @@ class Erasing:
         yield from self._in_state(plan)
 
     def _in_state(self, plan: Plan) -> Iterator[Left]:
-        selection, files = self._selection, sorted(filter(Path.is_file, self._config.home.glob("state/*")))
+        selection, state = self._selection, self._config.home / "state"
         search = TextSearch(selection.text, self._survey.read) if selection.text else None
 
         def is_selected(request: OpenRequest) -> bool:
@@ -194,13 +194,13 @@ class Erasing:
             requests = Control(self._config).ask(list[OpenRequest], "approvals")
         except WakeError:
             requests = []
-            if not search and (found := [str(each) for each in files if _STORED_ARGUMENTS in each.read_bytes()]):
+            if not search and (found := files_where(state, lambda content: _STORED_ARGUMENTS in content)):
                 yield Left(
                     "state", f"the arguments of calls that asked for approval. {_AGAIN} with a gateway up", found
                 )
         if ids := [each.id for each in requests if is_selected(each)]:
             yield Left("approval", f"requests for approval, with their arguments. {_AGAIN} after `wake deny ID`", ids)
-        if search and (found := [str(each) for each in files if search.is_in(each.read_bytes())]):
+        if search and (found := files_where(state, search.is_in)):
             yield Left(
                 "state", "the brake's state, which holds names, halts, charters and requests for approval", found
             )
@@ -241,6 +241,15 @@ class Erasing:
                 "files as soon as it can. Run this command again to be sure"
             )
         return msgspec.json.decode(reply.content, type=EraseAnswer)
+
+
+def files_where(folder: Path, matches: Callable[[bytes], bool]) -> list[str]:
+    """A gateway may be running, and SQLite's journals come and go."""
+    found = []
+    for path in sorted(folder.glob("*")):
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            found += [str(path)] * matches(path.read_bytes())
+    return found
 
 
 def _unerasable(plan: Plan) -> Iterator[Left]:
