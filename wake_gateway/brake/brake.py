@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic, time
@@ -18,11 +18,10 @@ from wake_gateway.brake.approvals.service import Approvals
 from wake_gateway.brake.aws.sessions import AwsSessions
 from wake_gateway.brake.inflight import Cuttable, StopCheck
 from wake_gateway.brake.notices.notifier import Notifier
-from wake_gateway.brake.policy.evaluate import evaluate, rules_to_judge
-from wake_gateway.brake.policy.flow import TRUNCATED_CHAIN, Origin
+from wake_gateway.brake.policy.evaluate import evaluate
+from wake_gateway.brake.policy.flow import TRUNCATED_CHAIN
 from wake_gateway.brake.policy.rules import RuleSet
-from wake_gateway.brake.policy.snapshot import PolicySnapshot
-from wake_gateway.brake.policy.verdict import ALLOWED, Call, Denial, Judgement, Verdict
+from wake_gateway.brake.policy.verdict import ALLOWED, Call, Denial, Verdict
 from wake_gateway.brake.spend.meter import Meter, ReadDemand
 from wake_gateway.brake.state.background import BackgroundWork
 from wake_gateway.brake.state.database import StateError, StateUnavailable
@@ -43,6 +42,7 @@ from wake_gateway.brake.tracking.origins import LocalOrigins, SharedOrigins
 from wake_gateway.brake.tracking.owners import Owners
 from wake_gateway.brake.tracking.sdk_processes import SdkProcesses
 from wake_gateway.brake.tracking.tools import ListedTools
+from wake_gateway.brake.values.facts import FactFinder
 from wake_gateway.brake.values.service import ContentTracking
 from wake_gateway.brake.values.tracker import note_asked
 from wake_gateway.config.changes import policy_of
@@ -76,6 +76,7 @@ class Brake:
         self.origins: LocalOrigins | SharedOrigins = origins_class(store, rules.flow, config.flow.window.seconds)
         self.agents = AgentRegistry(store, config, self._background.save_soon.set)
         self.content = ContentTracking(store, self.origins, self.agents, rules.flow, config.flow.window.seconds)
+        self._facts = FactFinder(self.content, self.origins, self.agents)
         self.processes = SdkProcesses(store, self._background.save_soon.set)
         self.tools = ListedTools(store, config)
         self.tool_access = ToolAccess(config)
@@ -195,17 +196,14 @@ class Brake:
             self.replica.untrusted_denial()
 
     async def evaluate(self, calls: Sequence[Call], *, is_repeat: bool = False) -> Verdict:
-        """The first step of admission, which spends nothing. It gathers the facts that the policy needs."""
+        """The first step of admission, which spends nothing."""
         if monotonic() >= self.replica.trusted_until:
             return Verdict(self.replica.untrusted_denial())
-        origins: dict[Caller, Collection[Origin]] = {}
-        judgements: dict[int, dict[int, Judgement]] = {}
         snapshot = self.replica.snapshot
-        if self.content.is_on:
-            try:
-                await self._gather(calls, snapshot, origins, judgements)
-            except StateError as error:
-                return self.refusal_for(error)
+        try:
+            origins, judgements = await self._facts.gather(calls, snapshot) if self.content.is_on else ({}, {})
+        except StateError as error:
+            return self.refusal_for(error)
         verdict = evaluate(calls, snapshot, origins, time(), judgements)
         if verdict.asked:
             note_asked(calls, verdict, judgements)
@@ -213,40 +211,13 @@ class Brake:
             metrics.WOULD_DENY.labels(rule).inc()
         return verdict
 
-    async def _gather(
-        self,
-        calls: Sequence[Call],
-        snapshot: PolicySnapshot,
-        origins: dict[Caller, Collection[Origin]],
-        judgements: dict[int, dict[int, Judgement]],
-    ) -> None:
-        for position, call in enumerate(calls):
-            match, caller, trace = snapshot.match(call), call.caller, call.trace
-            if match.halted:
-                return
-            if trace is not None:
-                trace.is_followed, trace.asked_about = True, b""
-                if trace.prompt is not None:
-                    await self.content.read_context(call, trace, runs_tools=len(calls) > 1 or bool(call.follows))
-            if (match.rules or match.reads_origins) and not (caller.chain_truncated or caller in origins):
-                holders = self.agents.holders(caller).read_from
-                if match.reads_origins or call.follows or self.origins.may_violate(holders, match.rules):
-                    origins[caller] = await self.origins.of(holders)
-            if match.rules and (rules := rules_to_judge(call, snapshot, origins)):
-                judgements[position] = await self.content.judge(call, snapshot.flow, rules)
-
     async def commit(self, calls: Sequence[Call], demand: ReadDemand | None = None) -> Verdict:
         """The second step: takes tickets, limits and budgets, all or none, and checks again for a halt."""
         taken: list[str] = []
         spent: list[str] = []
         try:
-            for call in calls if self.content.is_on else ():
-                if (
-                    call.trace is not None
-                    and (call.tool is not None or call.is_message)
-                    and not (call.is_run_by_provider or self.content.is_known_idle(call.caller))
-                ):
-                    await self.content.note_sent(call)
+            if self.content.is_on:
+                await self._facts.note_sent(calls)
             for call in calls:
                 if call.ticket:
                     calls = [await self._take_ticket(each, taken, spent) for each in calls]
