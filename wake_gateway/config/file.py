@@ -19,8 +19,8 @@ from wake_gateway.config.policies.approvals import ApprovalSettings
 from wake_gateway.config.policies.breakers import BreakerSettings, check_breakers
 from wake_gateway.config.policies.notify import NotifySettings
 from wake_gateway.config.policies.spend import LimitSettings, PriceSettings, check_limits, check_prices
-from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
-from wake_gateway.config.trust import require_trusted
+from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table, table_of
+from wake_gateway.config.trust import read_trusted
 from wake_gateway.config.values import Address, Section
 
 ROUTES_VARIABLE = "WAKE_UP_ROUTES"
@@ -105,8 +105,7 @@ def load_config(given: str | Path | None = None, *, serving: bool = False) -> Co
     path = find_config(given)
     if not path.exists():
         raise ConfigError(f"there is no {path}. Run `wake init` to make one, or name another with --config")
-    require_trusted(path)
-    return config_from(read_table(path), path, serving=serving)
+    return config_from(table_of(read_trusted(path), path), path, serving=serving)
 
 
 def config_from(table: dict[str, Any], path: Path, *, serving: bool = False) -> Config:

@@ -40,20 +40,32 @@ class UnsetVariable(ConfigError):
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    return text_of(read_bytes(path, limit), path)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    return table_of(read_text(path), path)
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
-        if len(data) > limit:
-            raise ConfigError(f"{path} is larger than {limit >> 20} MiB")
-        return data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise ConfigError(f"{path} is larger than {limit >> 20} MiB")
+    return data
+
+
+def text_of(data: bytes, path: Path) -> str:
+    try:
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
 
 
-def read_table(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+def table_of(text: str, path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -10,13 +10,17 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from wake_gateway.config.toml import ConfigError
+from wake_gateway.config.toml import ConfigError, read_bytes, text_of
 
 MARK = ".wake-sandbox"
 GUARDED = "guarded"
 """In place of a file's digest: no agent could write it, so it may be edited freely."""
 
 _LIST = "trusted.json"
+
+
+class Untrusted(ConfigError):
+    """An agent may have written the file, and no person has trusted it as it is now."""
 
 
 def marked_above(path: Path) -> list[Path]:
@@ -29,24 +33,27 @@ def marked_above(path: Path) -> list[Path]:
     return found
 
 
-def require_trusted(path: Path) -> None:
+def read_trusted(path: Path) -> str:
+    """The file is read once, since a running agent could swap it between a check and a second read."""
+    content = read_bytes(path)
     for folder, name in _listings(path):
-        if (listed := read_list(folder).get(name)) != GUARDED and listed != digest_of(path):
-            raise ConfigError(
+        if (listed := read_list(folder).get(name)) != GUARDED and listed != digest_of(content):
+            raise Untrusted(
                 f"an agent under `wake run` could write in {folder}, so it may have written {path}, or a .wake/ beside "
                 f"it. Read the file. If it is yours, run `wake init --trust --config {path}`"
             )
+    return text_of(content, path)
 
 
-def trust(path: Path) -> None:
-    """Trusts the file as it is now."""
+def trust(path: Path, content: bytes) -> None:
+    """Trusts the file for as long as it has this content."""
     for folder, name in _listings(path):
         if (listed := read_list(folder)).get(name) != GUARDED:
-            write_list(folder, listed | {name: digest_of(path)})
+            write_list(folder, listed | {name: digest_of(content)})
 
 
-def digest_of(path: Path) -> str:
-    return sha256(path.read_bytes()).hexdigest()
+def digest_of(content: bytes) -> str:
+    return sha256(content).hexdigest()
 
 
 def read_list(folder: Path) -> dict[str, str]:

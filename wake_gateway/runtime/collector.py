@@ -28,6 +28,7 @@ from wake_collector.redaction import redactor
 from wake_gateway.config.collector import CollectorSettings
 from wake_gateway.config.file import Config, load_config
 from wake_gateway.config.toml import ConfigError, convert, expand_variables, read_table
+from wake_gateway.config.trust import Untrusted
 from wake_gateway.identity.caller import Presented, Unidentified
 from wake_gateway.identity.service import Identity
 from wake_gateway.identity.svids.tls import peer_chain
@@ -80,10 +81,8 @@ async def run_collector(config: Config, *, standby: bool) -> None:
             running.push_async_callback(runner.cleanup)
         # In a bucket each file costs a request, so small payloads get their own only when they are to be erased.
         inline = "://" in location and config.log.retain is None
-        follower, app = (
-            _ConfigFollower(config, identity),
-            OtlpPort(appender, key, trust, senders, forwarder, inline=inline).app(),
-        )
+        follower = _ConfigFollower(config, identity)
+        app = OtlpPort(appender, key, trust, senders, forwarder, inline=inline).app()
         app.add_routes([erase_route(eraser, identity.operator)])
         app.middlewares.append(follower.before_request)
         runner = await serve(app, "collector.listen", settings.listen, tls)
@@ -135,22 +134,34 @@ class _ConfigFollower:
     def __init__(self, config: Config, identity: Identity) -> None:
         self._config = config
         self._identity = identity
-        self._changed_ns: int | None = None
+        self._stamp: tuple[int, int, int] | None = None
+        self._problem = ""
 
-    def refresh(self) -> None:
+    def refresh(self, *, retries: bool = False) -> None:
+        """With `retries`, an edit that failed is read again, since a file that it names may have come."""
         try:
-            if self._changed_ns == (changed_ns := self._config.path.stat().st_mtime_ns):
+            # An editor can empty the file and fill it within one tick of the clock, so the time alone won't do.
+            stat = self._config.path.stat()
+            if self._stamp == (stamp := (stat.st_ino, stat.st_mtime_ns, stat.st_size)) and not (
+                retries and self._problem
+            ):
                 return
-            self._changed_ns = changed_ns
+            self._stamp = stamp
             config = load_config(self._config.path)
             if config.redact != self._config.redact:
                 redactor.configure(config.redact.patterns, config.redact.fields)
             self._config = config
             self._identity.reload(config)
+            self._problem = ""
         except FileNotFoundError:
             return
         except Exception as error:
-            _log.warning("Keeping the agents, issuers and [redact] that were last read: %s", error)
+            if isinstance(error, Untrusted):
+                # Trusting the file doesn't touch it.
+                self._stamp = None
+            if str(error) != self._problem:
+                _log.warning("Keeping the agents, issuers and [redact] that were last read: %s", error)
+            self._problem = str(error)
 
     @web.middleware
     async def before_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -163,4 +174,4 @@ async def _follow(follower: _ConfigFollower, trust: LiveTrust) -> None:
     while True:
         await asyncio.sleep(FOLLOW_SECONDS)
         await asyncio.to_thread(trust.refresh)
-        follower.refresh()
+        follower.refresh(retries=True)

@@ -28,7 +28,7 @@ def create_config(path: Path, routes: Mapping[str, Mapping[str, Any]], *, own_po
     if path.exists() or not create_once(path, text.encode(), 0o644):
         return False
     if not path.with_name(".wake").exists():
-        trust(path)
+        trust(path, text.encode())
     return True
 
 

@@ -15,7 +15,7 @@ from wake_gateway.cli.commands.token import checked_name
 from wake_gateway.cli.options import config_option, json_option
 from wake_gateway.cli.output import plain, print_json, say
 from wake_gateway.config.file import ROUTES_VARIABLE, Config, Settings, find_config, load_config
-from wake_gateway.config.toml import ConfigError, convert
+from wake_gateway.config.toml import ConfigError, convert, read_bytes
 from wake_gateway.config.trust import trust as trust_config
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -33,7 +33,7 @@ def init(collector: bool, trust: bool, config_path: str | None, as_json: bool) -
     path = find_config(config_path)
     made_config = create_config(path, {})
     if trust:
-        trust_config(path)
+        trust_config(path, read_bytes(path))
     config = load_config(path)
     made_home = not config.has_home
     keys = set(config.home.glob("keys/*"))

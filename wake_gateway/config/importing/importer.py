@@ -20,8 +20,8 @@ from wake_gateway.config.file import ROUTE_NAME, SECRETS_FILE, config_from, read
 from wake_gateway.config.importing.clients import Client, ClientFile, read_client_file
 from wake_gateway.config.importing.routes import SERVER_KEYS, RouteDraft, Skipped
 from wake_gateway.config.template import template_text
-from wake_gateway.config.toml import VARIABLE, ConfigError, read_table, read_text
-from wake_gateway.config.trust import marked_above, require_trusted, trust
+from wake_gateway.config.toml import VARIABLE, ConfigError, read_text, table_of
+from wake_gateway.config.trust import marked_above, read_trusted, trust
 
 MAX_SERVERS = 2000
 _SECRETS_HEADING = "# The values of routes' variables. One that is set in the gateway's environment goes first.\n"
@@ -60,15 +60,13 @@ class Importer:
     def __init__(self, source: Path, path: Path, *, replaces: bool, trusts: bool, ask: Ask) -> None:
         self._source, self._path = source.absolute(), path
         self._replaces, self._trusts, self._ask = replaces, trusts, ask
-        if path.exists():
-            require_trusted(path)
-        elif os.path.lexists(home := path.with_name(".wake")) and _agents_folder(home):
+        self._text = self._old_text = read_trusted(path) if path.exists() else template_text(own_ports=True)
+        if not path.exists() and os.path.lexists(home := path.with_name(".wake")) and _agents_folder(home):
             raise ConfigError(f"an agent under `wake run` may have made {home}. Remove it, or run `wake init --trust`")
         self._file: ClientFile = read_client_file(self._source, path.parent)
         if len(self._file.entries) > MAX_SERVERS:
             raise ConfigError(f"{source} lists more than {MAX_SERVERS:,} servers")
-        self._text = self._old_text = read_text(path) if path.exists() else template_text(own_ports=True)
-        self._config = config_from(read_table(path) if path.exists() else tomllib.loads(self._text), path)
+        self._config = config_from(table_of(self._text, path), path)
         if self._config.has_home and not path.exists():
             # A new file would let Wake start with none of the lost one's rules.
             raise ConfigError(f"there is a {self._config.home} but no {path}. Restore it, or run `wake init`")
@@ -208,7 +206,7 @@ class Importer:
             # A link that leads nowhere is replaced, since an agent may have left it.
             path = self._path.resolve() if self._path.exists() else self._path
             replace_durably(path, self._text.encode(), stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o644)
-            trust(self._path)
+            trust(self._path, self._text.encode())
 
     def _entry_for(self, server: str, route: str) -> dict[str, Any]:
         agent = next(iter(self._config.agents), "claude-desktop")

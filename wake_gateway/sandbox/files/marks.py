@@ -23,9 +23,10 @@ def marked(folder: Path, config_path: Path) -> Iterator[list[Guard]]:
         before = trust.read_list(folder)
         listed = {name: how for name, how in before.items() if how == trust.GUARDED and (folder / name).is_file()}
         if config_path.is_relative_to(folder):
-            # An agent that is running already has no guard on it.
-            own = trust.GUARDED if is_alone else trust.digest_of(config_path)
-            listed.setdefault(str(config_path.relative_to(folder)), own)
+            name = str(config_path.relative_to(folder))
+            # An agent that is running already has no guard on it, and may have changed it since it was loaded.
+            own = trust.GUARDED if is_alone else before.get(name) or trust.digest_of(config_path.read_bytes())
+            listed.setdefault(name, own)
         trust.write_list(folder, listed)
         fcntl.flock(lock, fcntl.LOCK_SH)
         # Only what exists can be made read-only.
