@@ -117,3 +117,16 @@ def test_a_request_may_name_thousands_of_stored_items(rig, agent, name, count, s
     items = [{"type": "item_reference", "id": f"{name}_{number}"} for number in range(count)]
 
     assert ask(rig, agent, "responses", input=items).hang_up().status == status
+
+
+def test_a_lookup_gets_the_origins_of_what_its_path_names_whatever_its_body_names(rig, agent, name):
+    ask(rig, agent, "responses").reply(response(name, searches=True))
+    ask(rig, agent, "responses").reply(response(f"{name}_clean"))
+
+    rig.post(agent, f"/model/llm/responses/{name}/cancel", {"previous_response_id": f"{name}_clean"}).reply(
+        response(name)
+    )
+    assert last_call(rig).origins == ["tool:web_search"]
+
+    ask(rig, agent, "responses", previous_response_id=name).reply(response("next"))
+    assert last_call(rig).origins == ["tool:web_search"]

@@ -50,8 +50,10 @@ class ModelStorage:
     def __init__(self, context: RequestContext, named: Sequence[StoredId], *, is_lookup: bool) -> None:
         """With `is_lookup`, the request reads or changes what is stored, and calls no model."""
         self.owned_ids = [context.owned_id(*each) for each in dict.fromkeys(named)]
-        self._keys = {each[0]: _key(context, each) for each in named if each[0] in CONTINUED_KINDS}
-        self.continued_keys = list(self._keys.values())
+        continued = {_key(context, each): each[0] for each in named if each[0] in CONTINUED_KINDS}
+        self.continued_keys = list(continued)
+        self._keys = {kind: key for key, kind in reversed(continued.items())}
+        """The first of each kind. If a path and a body each name one, the provider goes by the path's."""
         self.is_running = self.has_just_ended = False
         """Of a background response. Only the first look after its end has its tokens counted."""
         self._context = context
