@@ -15,7 +15,7 @@ from wake.schema.events import Event
 from wake_collector.redaction.redactor import redact_text
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.notices.formats import Notice
-from wake_gateway.brake.notices.outbox import RENEW_SECONDS, Outbox
+from wake_gateway.brake.notices.outbox import RENEW_SECONDS, Outbox, Undelivered
 from wake_gateway.brake.notices.receiver import Receiver
 from wake_gateway.brake.policy.directives import Halt
 from wake_gateway.brake.state.database import StateError
@@ -122,10 +122,15 @@ class Notifier:
         for orphans in await self._store.run_background(self._outbox.take_orphans):
             for receiver in self.receivers:
                 for notice in orphans.get(receiver.key, ()):
-                    receiver.add(notice)
+                    if receiver.settings.wants(notice.kind):
+                        receiver.add(notice)
 
     async def _save(self) -> None:
-        waiting = {each.key: listed for each in self.receivers if (listed := each.listed())}
+        waiting: Undelivered = {}
+        for receiver in self.receivers:
+            if listed := receiver.listed():
+                # Tables with the same URL share a key.
+                waiting[receiver.key] = list(dict.fromkeys([*waiting.get(receiver.key, ()), *listed]))
         if self._outbox.needs_saving(waiting):
             await self._store.run_background(self._outbox.save, waiting)
 

@@ -135,6 +135,25 @@ async def test_an_undelivered_notice_outlives_its_gateway(tmp_path, hook, url, m
     assert halt.id in got.json["text"]
 
 
+async def test_two_tables_with_one_url_each_keep_their_notices_over_a_restart(tmp_path, hook):
+    hook.status = 500
+    config = configure(tmp_path, notify(hook.url, 'on = ["limit"]') + notify(hook.url, 'on = ["approval"]'))
+    async with Gateway(config) as gateway:
+        for kind in ("limit", "approval"):
+            gateway.brake.notices.send(kind, "subject", "Text.")
+        await eventually(lambda: all(each.problem() for each in gateway.brake.notices.receivers))
+    hook.status = 200
+    failed = {each.headers["webhook-id"] for each in hook.got}
+
+    def resent():
+        return sorted(each.json["type"] for each in hook.got if each.headers["webhook-id"] not in failed)
+
+    async with Gateway(config, create=False):
+        await eventually(lambda: len(resent()) >= 2)
+
+    assert resent() == ["approval", "limit"]
+
+
 async def test_only_a_lasting_problem_is_told(tmp_path, hook, monkeypatch):
     async with Gateway(configure(tmp_path, notify(hook.url))) as gateway:
         gateway.brake.notices.note_health(["a blip"])
