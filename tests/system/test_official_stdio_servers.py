@@ -13,7 +13,7 @@ from tests.support.bucket import lacking
 from tests.support.ports import PATIENCE
 from tests.support.stack import ROOT, Stack
 from tests.support.stdio_server import stdio_route
-from tests.system.test_stdio import bridge_to
+from tests.system.test_stdio import bridge_to, patient_client  # noqa: F401
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.*deprecated")]
 

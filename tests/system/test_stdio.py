@@ -72,6 +72,17 @@ def regional(_):
     return server.streamable_http_app()
 
 
+def dawdling(_):
+    server = MCPServer("dawdling", log_level=None)
+
+    @server.tool()
+    async def dawdle() -> str:
+        await asyncio.sleep(0.5)
+        return "done"
+
+    return server.sse_app()
+
+
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     tools = Tools()
@@ -80,11 +91,18 @@ def stack(tmp_path_factory):
         toml = stdio_route("official", [sys.executable, "-c", OFFICIAL]) + stdio_route("small")
         toml += route("resumable", "mcp", f"{resumable}/mcp")
         toml += route("old", "mcp", running.enter_context(serving(lambda _: tools.server().sse_app())) + "/sse")
+        toml += route("dawdling", "mcp", running.enter_context(serving(dawdling)) + "/sse")
         toml += route("regional", "mcp", running.enter_context(serving(regional)) + "/mcp")
         stack = running.enter_context(Stack(tmp_path_factory.mktemp("stdio"), toml))
         forbid(stack, "wipe")
         yield stack
         assert "Traceback" not in stack.output()
+
+
+@pytest.fixture(autouse=True)
+def patient_client(monkeypatch):
+    """The official client takes a server that needs 10 s to start for one of an earlier revision."""
+    monkeypatch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", PATIENCE)
 
 
 def bridge_to(stack, name, agent):
@@ -157,6 +175,20 @@ def test_wake_stdio_answers_every_line_even_with_a_bad_token(stack):
     unread, refused = map(json.loads, done.stdout.splitlines())
     assert (done.returncode, done.stderr, unread["error"]["code"], refused["id"]) == (0, "", -32700, 7)
     assert "can't tell who is calling" in refused["error"]["message"]
+
+
+def test_wake_stdio_waits_for_answers_on_http_sse_after_its_input_ends(stack, agent):
+    greeting = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    sent = [request("initialize", 1, **greeting), request("notifications/initialized", None)]
+    sent.append(request("tools/call", 2, name="dawdle"))
+    bridge, lines = bridge_to(stack, "dawdling", agent), "\n".join(map(json.dumps, sent))
+
+    done = subprocess.run([bridge.command, *bridge.args], input=lines, capture_output=True, text=True)
+
+    assert [(each["id"], "result" in each) for each in map(json.loads, done.stdout.splitlines())] == [
+        (1, True),
+        (2, True),
+    ]
 
 
 def answer_through_bridge(stack, *options, **env):

@@ -124,7 +124,6 @@ class Host:
 @pytest.fixture
 async def host(tmp_path, monkeypatch):
     monkeypatch.setattr(servers, "FIRST_BACKOFF_SECONDS", 0.01)
-    monkeypatch.setattr(process, "GRACE_SECONDS", 0.1)
     faults = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
     yield (host := Host(tmp_path))
@@ -138,6 +137,14 @@ async def test_a_server_has_only_its_routes_environment_and_folder(host, tmp_pat
 
     assert await host.call("environment") == {"MODE": "naïve"}
     assert (await host.call("about"))["cwd"] == str(tmp_path / "data")
+
+
+async def test_a_folder_on_the_path_does_not_pass_for_the_program(host, tmp_path):
+    folder, name = os.path.split(COMMAND[0])
+    (tmp_path / name).mkdir()
+    host.configure(stdio_route("tools", [name, *COMMAND[1:]], f'env.PATH = "{tmp_path}:{folder}"'))
+
+    assert await host.pid()
 
 
 async def test_each_session_and_each_agent_without_one_has_a_process(host):
@@ -266,7 +273,8 @@ async def test_a_server_that_never_stops_talking_is_ended(host, monkeypatch, too
     assert await host.pid() != pid
 
 
-async def test_a_server_that_closes_its_stdout_is_ended_and_leaves_no_descriptor(host):
+async def test_a_server_that_closes_its_stdout_is_ended_and_leaves_no_descriptor(host, monkeypatch):
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.1)
     before = psutil.Process().num_fds()
 
     assert "closed its stdout" in await host.send(tool_call("hush")).error()
@@ -344,6 +352,7 @@ async def test_an_idle_server_is_stopped_unless_its_client_listens(host):
 
 
 async def test_an_agent_and_its_sub_agents_have_a_share_of_the_processes(host, monkeypatch):
+    monkeypatch.setattr(servers, "SPARE_SECONDS", PATIENCE)
     host.configure("[gateway]\nmax_servers = 4\n" + stdio_route("tools"))
     host.send(tool_call("wait"))
 

@@ -43,6 +43,8 @@ class Bridge:
         """Where requests go when the route's server speaks HTTP+SSE."""
         self._on_stream: dict[str, jsonrpc.Id] = {}
         """The requests whose answers are then due on its stream."""
+        self._settled = asyncio.Event()
+        """Set whenever one of those is no longer due."""
         self._renewing = asyncio.Lock()
         self._listening: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -56,8 +58,9 @@ class Bridge:
             return
         first, params = sent[0], messages.read_params(sent[0].params)
         if first.method == messages.CANCELLED:
+            self._settle(cancelled := jsonrpc.id_key(jsontext.value_of(params.request_id)))
             # With no session, HTTP cancels a call by hanging up.
-            if (call := self._stateless.get(jsonrpc.id_key(jsontext.value_of(params.request_id)))) is not None:
+            if (call := self._stateless.get(cancelled)) is not None:
                 call.cancel()
             if call is not None or not self._greeting:
                 return
@@ -70,8 +73,14 @@ class Bridge:
             task.add_done_callback(lambda _: self._stateless.pop(key, None))
 
     async def close(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=LAST_CALLS_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_CALLS_SECONDS):
+                if self._tasks:
+                    await asyncio.wait(self._tasks)
+                # On HTTP+SSE a call's own request ends before its answer comes.
+                while self._on_stream:
+                    self._settled.clear()
+                    await self._settled.wait()
         for task in (*self._tasks, *filter(None, [self._listening])):
             task.cancel()
         if mcp.SESSION_HEADER in self._session:
@@ -103,8 +112,12 @@ class Bridge:
 
     def _fail(self, awaited: dict[str, jsonrpc.Id], why: str) -> None:
         for key, request_id in list(awaited.items()):
-            self._on_stream.pop(key, None)
+            self._settle(key)
             self._write(encode(jsonrpc.error_for(request_id, Problem(502, why))))
+
+    def _settle(self, key: str) -> None:
+        self._on_stream.pop(key, None)
+        self._settled.set()
 
     async def _send_in_session(self, line: bytes, first: Message, awaited: dict[str, jsonrpc.Id]) -> str:
         """A stdio client can't begin a session again, as after the gateway's restart, so this does it in its place."""
@@ -139,7 +152,7 @@ class Bridge:
                 continue
             for answer in answers:
                 awaited.pop(key := jsonrpc.id_key(answer.id), None)
-                self._on_stream.pop(key, None)
+                self._settle(key)
                 self._learn(first, answer)
             if answers and not shows:
                 continue
@@ -193,10 +206,8 @@ class Bridge:
 
     async def _renew(self) -> None:
         """If it fails, the lost session stays in place, so that the next call tries again."""
-        lost, awaited = (
-            (self._session, self._endpoint),
-            _request_ids(jsonrpc.read_server_messages(self._greeting) or []),
-        )
+        lost = self._session, self._endpoint
+        awaited = _request_ids(jsonrpc.read_server_messages(self._greeting) or [])
         try:
             await self._initialize(awaited, is_wanted=False)
         finally:
@@ -239,8 +250,11 @@ class Bridge:
     def _take_from_stream(self, text: bytes, hidden: set[str]) -> None:
         answered = {jsonrpc.id_key(each.id) for each in jsonrpc.read_server_messages(text) or () if not each.method}
         for key in answered:
-            self._on_stream.pop(key, None)
-        hidden.clear() if hidden & answered else self._write(text)
+            self._settle(key)
+        if hidden & answered:
+            hidden.clear()
+        else:
+            self._write(text)
 
     def _headers(self) -> dict[bytes, bytes]:
         token = self._token()

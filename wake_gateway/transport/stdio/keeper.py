@@ -50,7 +50,8 @@ def main(lifeline: int, launch_bytes: int) -> int:
 
 def _program(name: str, path: str) -> str:
     found = (os.path.join(folder, name) for folder in path.split(os.pathsep))  # noqa: PTH118 (pathlib loads slowly)
-    return name if os.sep in name else next((each for each in found if os.access(each, os.X_OK)), name)
+    programs = (each for each in found if os.access(each, os.X_OK) and not os.path.isdir(each))  # noqa: PTH112
+    return name if os.sep in name else next(programs, name)
 
 
 def _kill_when_closed(lifeline: int, server: int) -> None:

@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Protocol, cast
 
 from wake_gateway.config.gateway import RouteSettings
 from wake_gateway.protocols.http import MAX_BODY_BYTES, size_in_words
+from wake_gateway.transport.stdio import keeper
 from wake_gateway.transport.stdio.stderr import StderrLog
 
 GRACE_SECONDS = 1
@@ -18,8 +18,6 @@ GRACE_SECONDS = 1
 STDERR_BYTES_PER_SECOND = 4 << 20
 """A server that writes more than this to stderr has to wait, so that the gateway keeps its time for calls."""
 _PIPE_BYTES, _LARGEST_PIPE_BYTES = 64 << 10, 1 << 20
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
-_NOT_STARTED, _SIGNALLED = 127, 128
 _STDIN, _STDERR = 0, 2
 
 
@@ -106,7 +104,7 @@ class ServerProcess(asyncio.SubprocessProtocol):
                 self._stdout, stdout = os.pipe()
                 theirs.callback(os.close, stdout)
                 os.set_blocking(self._stdout, False)
-                command = (sys.executable, "-I", "-S", "-X", "utf8", _KEEPER, str(watched), str(len(launch)))
+                command = (sys.executable, "-I", "-S", "-X", "utf8", keeper.__file__, str(watched), str(len(launch)))
                 await self._loop.subprocess_exec(
                     lambda: self, *command, stdout=stdout, pass_fds=[watched], start_new_session=True, env={}
                 )
@@ -205,8 +203,8 @@ class ServerProcess(asyncio.SubprocessProtocol):
 
 
 def _in_words(status: int) -> str:
-    if status == _NOT_STARTED:
+    if status == keeper.NOT_STARTED:
         return "the server's command, or a program that it needs, could not be run. Check its route's command and PATH"
-    if status < 0 or _SIGNALLED < status < _SIGNALLED + signal.NSIG:
-        return f"the server was ended by signal {-status if status < 0 else status - _SIGNALLED}"
+    if status < 0 or keeper.SIGNALLED < status < keeper.SIGNALLED + signal.NSIG:
+        return f"the server was ended by signal {-status if status < 0 else status - keeper.SIGNALLED}"
     return f"the server exited with status {status}"
