@@ -25,6 +25,9 @@ _QUIET_CODEX = dict.fromkeys(("check_for_update_on_startup", "analytics.enabled"
 _PATIENT_CODEX = {"mcp_optional_startup_grace_ms": 0}
 """It would begin without the tools of a server that takes a second to start. With 0 it waits for each one's timeout."""
 _CODEX_TOOL_LISTS = ("enabled_tools", "disabled_tools")
+_CODEX_TIMEOUTS = ("startup_timeout_sec", "tool_timeout_sec")
+_CODEX_STARTUP_SECONDS = 60
+"""As long as the gateway gives a stdio server to start."""
 _CLAUDE_KEY_DIGITS = 20
 
 
@@ -63,7 +66,9 @@ def _codex_servers(servers: Mapping[str, str], folder: Path) -> dict[str, object
         if "command" in (entry := fields(own.get(name))):
             settings |= {f"mcp_servers.{name}.command": "false", f"mcp_servers.{name}.enabled": False}
             name = f"wake_{name}"
-        given = {key: list(map(str, items(entry[key]))) for key in _CODEX_TOOL_LISTS if key in entry}
+        given: dict[str, object] = {key: list(map(str, items(entry[key]))) for key in _CODEX_TOOL_LISTS if key in entry}
+        given |= {"startup_timeout_sec": _CODEX_STARTUP_SECONDS}
+        given |= {key: entry[key] for key in _CODEX_TIMEOUTS if type(entry.get(key)) in (int, float)}
         for key, value in {"url": url, "bearer_token_env_var": "WAKE_TOKEN", **given}.items():
             settings[f"mcp_servers.{name}.{key}"] = value
     return settings

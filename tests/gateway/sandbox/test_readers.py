@@ -10,13 +10,17 @@ import pytest
 import tomlkit
 
 from wake_collector.errors import WakeError
-from wake_gateway.config.file import config_from
+from wake_gateway.config.file import config_from, load_config
+from wake_gateway.config.toml import ConfigError
+from wake_gateway.config.trust import trust
 from wake_gateway.protocols.jsonrpc import read_server_messages
 from wake_gateway.sandbox import clients
-from wake_gateway.sandbox.files import server_code
+from wake_gateway.sandbox.files import policy, server_code
+from wake_gateway.sandbox.files.marks import marked
 from wake_gateway.sandbox.files.view import View, follow
 from wake_gateway.sandbox.link import RouteInfo
 from wake_gateway.sandbox.roots import RootLimit
+from wake_gateway.transport.stdio.conversation import START_SECONDS
 
 
 def test_links_are_followed_as_the_kernel_follows_them(tmp_path):
@@ -116,3 +120,38 @@ def test_codex_gets_each_route_whatever_the_projects_file_says(tmp_path, monkeyp
         servers = tomllib.loads("\n".join(line[2::2]))["mcp_servers"].values()
         assert [each["url"] for each in servers if each.get("enabled", True)] == ["http://wake/mcp/crm"]
         assert not [each for each in servers if {"url", "command"} <= each.keys()]
+
+
+def test_codex_waits_for_a_route_as_long_as_the_project_says_or_else_as_the_gateway_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / ".codex" / "config.toml").parent.mkdir()
+    path.write_text('[mcp_servers.slow]\ncommand = "npx"\nstartup_timeout_sec = 200\ntool_timeout_sec = 900.5')
+
+    line = clients.configured(["codex"], "", [RouteInfo("slow", "mcp"), RouteInfo("crm", "mcp")], is_confined=True)
+
+    servers = tomllib.loads("\n".join(line[2::2]))["mcp_servers"]
+    assert (servers["wake_slow"]["startup_timeout_sec"], servers["wake_slow"]["tool_timeout_sec"]) == (200, 900.5)
+    assert servers["crm"]["startup_timeout_sec"] >= START_SECONDS
+
+
+def test_a_file_that_vanishes_from_a_listing_leaves_the_other_private_ones_hidden(tmp_path):
+    for name in "abcd":
+        (tmp_path / name).touch(0o600)
+    found = policy._private_files(tmp_path)
+    first, second, *others = (Path(each) for each in os.scandir(tmp_path))
+
+    assert next(found) == first
+    second.unlink()
+
+    assert list(found) == others
+
+
+def test_a_second_run_does_not_trust_what_the_first_ones_agent_has_just_written(tmp_path):
+    (path := tmp_path / "sub" / "wake.toml").parent.mkdir()
+    with marked(tmp_path, tmp_path.parent / "wake.toml"):
+        path.write_text("")
+        trust(path, b"")
+        path.write_text("[agents.planted]")
+
+        with marked(tmp_path, path), pytest.raises(ConfigError, match="may have written"):
+            load_config(path)

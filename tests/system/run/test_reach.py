@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import ssl
@@ -99,7 +100,8 @@ def test_nothing_outside_is_in_reach_and_no_credential_is_inside(stack, upstream
     text = "\n".join(seen["texts"])
     assert "${THE_KEY}" in text
     assert "BEGIN CERTIFICATE" in text
-    assert not [secret for secret in (KEY, "PRIVATE KEY", "eyJ") if secret in text.replace("\neyJ", "")]
+    # A certificate's base64 may hold the start of a JWT by chance, but never a dot.
+    assert not re.findall(rf"{KEY}|PRIVATE KEY|eyJ[\w-]+\.eyJ", text)
 
 
 def test_each_request_gets_the_credential_on_routes_the_proxy_and_tunnels(stack, upstream, secure, agent, folder):

@@ -67,11 +67,14 @@ def _private_files(folder: Path) -> Iterator[Path]:
     """Those that others can't read and this user can, as root can /etc/shadow."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_symlink():
+            try:
+                mode = entry.stat(follow_symlinks=False).st_mode
+            except OSError:
+                # It has gone since the listing, and the others must still be found.
                 continue
-            if not entry.stat().st_mode & stat.S_IROTH:
+            if not (mode & stat.S_IROTH or stat.S_ISLNK(mode)):
                 yield from [Path(entry)] * os.access(entry, os.R_OK)
-            elif entry.is_dir():
+            elif stat.S_ISDIR(mode):
                 yield from _private_files(Path(entry))
 
 
