@@ -21,7 +21,7 @@ class SandboxHealth(msgspec.Struct, frozen=True):
     agent: str
     id: str
     state: str
-    """`starting`, `running`, `freezing`, `frozen` or `suspended`."""
+    """`starting`, `running`, `freezing`, `frozen`, `thawing` or `suspended`."""
     since: float
 
 

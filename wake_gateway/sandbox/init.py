@@ -126,6 +126,7 @@ def _become(command: list[str], environment: dict[str, str], terminal: int | Non
 
 def _supervise(child: int, channel: socket.socket, wakeups: int) -> int:
     """Returns the command's exit status as a shell gives it, or 1 once `wake run` has gone."""
+    is_freezing = False
     while True:
         ready = select.select([channel.fileno(), wakeups], [], [])[0]
         if wakeups in ready:
@@ -134,7 +135,8 @@ def _supervise(child: int, channel: socket.socket, wakeups: int) -> int:
             if changed[0] == child and not os.WIFSTOPPED(changed[1]):
                 status = os.waitstatus_to_exitcode(changed[1])
                 return status if status >= 0 else 128 - status
-            if changed[0] == child:
+            # `wake run` would take the freezer's own SIGSTOP for Ctrl-Z, and suspend itself after the thaw.
+            if changed[0] == child and not is_freezing:
                 with suppress(OSError):
                     channel.send(b".", socket.MSG_DONTWAIT)
         if channel.fileno() in ready:
@@ -144,6 +146,8 @@ def _supervise(child: int, channel: socket.socket, wakeups: int) -> int:
             if not numbers:
                 return 1
             for number in numbers:
+                if number >= TO_ALL:
+                    is_freezing = number - TO_ALL == signal.SIGSTOP
                 _signal(child, number)
 
 

@@ -10,7 +10,7 @@ import sysconfig
 import tempfile
 import termios
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,8 @@ from tests.support.sandboxes import (
     wait_until_gone,
 )
 from tests.support.stack import Stack
+from wake_gateway.sandbox.link import Ports
+from wake_gateway.sandbox.process import SandboxProcess, find_bubblewrap
 
 NOBODY = 65534
 QUIET_SECONDS = 0.3
@@ -99,7 +101,7 @@ def assert_halts_hold(stack, folder, agent, names, rounds=2):
         halt = stack.control("halt", agents=[agent], wait=60)
         assert halt["confirmed"], halt
         assert_still(folder, names)
-        stack.control("lift", id=halt["id"])
+        assert stack.control("lift", id=halt["id"], wait=60)["confirmed"]
     wait_for_progress(folder, *names)
 
 
@@ -110,10 +112,10 @@ def test_a_halt_freezes_every_process_until_the_lift(stack, agent, folder):
         halt = stack.wake_json("halt", agent, "--wait", "60s")
 
         assert_still(folder, CHILDREN)
-        [listed] = stack.control("status")["sandboxes"]
-        assert (listed["agent"], listed["state"]) == (agent, "frozen")
+        [listed] = [each for each in stack.control("status")["sandboxes"] if each["agent"] == agent]
+        assert listed["state"] == "frozen"
         assert halt["notes"][0] == f"Froze {agent} in {listed['id']}."
-        stack.control("lift", id=halt["id"])
+        assert f"Thawed {agent} in {listed['id']}." in stack.wake("lift", halt["id"], "--wait", "60s").stdout
         assert_halts_hold(stack, folder, agent, CHILDREN, rounds=1)
         assert f"`wake lift {halt['id']}` thaws it" in said(process)
         actions(stack, agent, 5)
@@ -205,6 +207,38 @@ def test_a_halt_says_so_when_a_sandbox_does_not_confirm_and_a_signal_ends_a_froz
         process.terminate()
         assert process.wait(PATIENCE) == 128 + signal.SIGTERM
     assert not (folder / "handled").exists()
+
+
+def test_a_lift_waits_for_the_thaw_unless_another_halt_prevents_it(stack, agent, folder):
+    with running(stack, folder, agent, python("tick('main')")) as process:
+        wait_for_progress(folder, "main")
+        first, second = (stack.control("halt", agents=[agent], wait=60)["id"] for _ in range(2))
+        process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        assert stack.control("lift", id=first)["notes"] == [f"{second} still halts {agent}"]
+
+        done = stack.wake("lift", second, "--wait", "100ms", status=1)
+
+        assert "is NOT known to be thawed: its `wake run` has not answered" in done.stderr
+        assert (state_of(stack, agent), second in stack.wake("halts").stdout) == ("thawing", False)
+        process.send_signal(signal.SIGCONT)
+        wait_for_progress(folder, "main")
+
+
+def test_the_freezers_own_stop_signal_does_not_pass_for_ctrl_z():
+    process = SandboxProcess([find_bubblewrap(), "--bind", "/", "/"], Ports(0, 0, 0, 0), [0, 1, 2], {})
+    with process.channel, ExitStack() as opened:
+        opened.callback(process.end)
+        for each in process.listeners:
+            opened.enter_context(each)
+        process.launch(["/bin/sleep", "600"], {}, [])
+        process.signal_all(signal.SIGSTOP)
+        wait_for(process.is_stopped)
+        process.signal_all(signal.SIGCONT)
+        process.signal(signal.SIGKILL)
+
+        assert process.channel.recv(64) == b""
+    assert wait_for(process.status) == 128 + signal.SIGKILL
 
 
 def test_signals_input_and_exit_status_pass_through(stack, agent, folder):
@@ -350,4 +384,5 @@ def test_a_halt_on_another_replica_waits_for_the_freeze(postgres, tmp_path, agen
 
             assert halt["confirmed"]
             assert_still(folder, ["main", "detached"])
-            assert state_of(two, agent) == "frozen"
+            wait_for(lambda: state_of(two, agent) == "frozen")
+            assert two.control("lift", id=halt["id"], wait=60)["notes"][0].startswith(f"Thawed {agent}")

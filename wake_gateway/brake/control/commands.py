@@ -19,6 +19,7 @@ from wake_gateway.brake.brake import Brake
 from wake_gateway.brake.control import name_checks
 from wake_gateway.brake.control.confirmation import confirm_replicas
 from wake_gateway.brake.control.results import ChangeResult
+from wake_gateway.brake.control.sandbox_confirmation import confirm_thawed
 from wake_gateway.brake.control.sdk_confirmation import confirm_processes
 from wake_gateway.brake.control.tool_checks import unlisted_in_charter
 from wake_gateway.brake.policy.charter_spec import parse_charter
@@ -97,8 +98,9 @@ class ControlService:
         await name_checks.require_known(self._brake, () if force else quarantine.lock + quarantine.written_by)
         return await self._put_in_force("quarantine", quarantine, wait)
 
-    async def lift(self, operator: str, id: str, reason: str = "") -> ChangeResult:
-        began = time.monotonic()
+    async def lift(self, operator: str, id: str, reason: str = "", wait: float = WAIT_SECONDS) -> ChangeResult:
+        _check_wait(wait)
+        began, is_stored = time.monotonic(), False
         # A halt that is held in memory must not be stored just after it was lifted.
         async with self._journal.saving_halts if id in self._replica.unsaved else nullcontext():
             await self._replica.catch_up()
@@ -113,12 +115,15 @@ class ControlService:
             else:
                 self._brake.require_state()
                 await self._apply(event, change_for(event, remove=id), outcome)
+                is_stored = True
             if id in self._replica.unsaved:
                 self._journal.release(id)
         if isinstance(directive, Halt):
             overlapping = [each for each in self._replica.snapshot.halts if _overlap(each, directive)]
             outcome.notes += [f"{each.id} still halts {each.scope}" for each in overlapping]
-            await self._brake.aws.confirm(directive, began, WAIT_SECONDS, outcome)
+            if is_stored:
+                await confirm_thawed(self._replica, directive, wait, outcome)
+            await self._brake.aws.confirm(directive, began, wait, outcome)
         return outcome
 
     async def put_charter(
@@ -198,8 +203,7 @@ class ControlService:
         return kept
 
     async def _put_in_force(self, action: str, directive: Halt | Quarantine, wait: float) -> ChangeResult:
-        if not 0 <= wait <= MAX_WAIT_SECONDS:
-            raise WakeError(f"the wait must be from 0 to {MAX_WAIT_SECONDS} seconds")
+        _check_wait(wait)
         event = brake_event(action, directive.operator, directive, directive.id)
         outcome = ChangeResult(id=directive.id, scope=directive.scope)
         return await self._apply(event, change_for(event, put=directive), outcome, wait)
@@ -249,6 +253,11 @@ class ControlService:
         if ids := [halt.id for halt in snapshot.halts if name in halt.agents or name in halt.tokens]:
             return f"lift takes a halt's id. {name} is halted by {', '.join(ids)}"
         return f"no halt or quarantine {name} is in force. `wake halts` shows those that are"
+
+
+def _check_wait(wait: float) -> None:
+    if not 0 <= wait <= MAX_WAIT_SECONDS:
+        raise WakeError(f"the wait must be from 0 to {MAX_WAIT_SECONDS} seconds")
 
 
 def _common_fields(kind: str, operator: str, reason: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from wake_gateway.brake.control.confirmation import pauses
 from wake_gateway.brake.control.results import ChangeResult, ProcessReport
-from wake_gateway.brake.control.sandbox_confirmation import confirm_sandboxes
+from wake_gateway.brake.control.sandbox_confirmation import confirm_frozen
 from wake_gateway.brake.policy.directives import Directive, Halt, Quarantine
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.replica import Replica
@@ -30,7 +30,7 @@ async def confirm_processes(
     running: frozenset[str] | None = None
     try:
         if isinstance(directive, Halt):
-            running = await confirm_sandboxes(replica, directive, version, timeout, outcome)
+            running = await confirm_frozen(replica, directive, version, timeout, outcome)
         start = time.monotonic()
         for pause in pauses(timeout):
             await asyncio.sleep(pause)

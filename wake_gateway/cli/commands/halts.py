@@ -21,7 +21,7 @@ wait_option = click.option(
     type=Duration,
     default="5s",
     metavar="TIME",
-    help="How long to wait for SDK processes and AWS. Default: 5s.",
+    help="How long to wait for it to be confirmed. Default: 5s.",
 )
 
 
@@ -136,11 +136,15 @@ def quarantine(reason: str, force: bool, wait: Duration, as_json: bool, config_p
 @click.command()
 @click.argument("name", metavar="ID")
 @reason_option
+@wait_option
 @json_option
 @config_option
-def lift(name: str, reason: str, as_json: bool, config_path: str | None) -> None:
-    """End a halt or a quarantine."""
-    outcome = Control.find(config_path).ask(ChangeResult, "lift", id=name, reason=reason)
+def lift(name: str, reason: str, wait: Duration, as_json: bool, config_path: str | None) -> None:
+    """End a halt or a quarantine.
+
+    Exits 0 only once every gateway has the lift, and the halt's sandboxes and AWS sessions are free again.
+    """
+    outcome = Control.find(config_path).ask(ChangeResult, "lift", id=name, reason=reason, wait=wait.seconds)
     report(outcome, as_json, f"Lifted {outcome.id} ({outcome.scope}).")
 
 

@@ -121,10 +121,10 @@ class AttachedSandbox:
     def stored(self) -> StoredSandbox:
         self._judge()
         spec, report, version = self.spec, self.report, self._brake.replica.state
-        state = report.state if report else "starting"
+        state: str = report.state if report else "starting"
         if report and state != "suspended" and report.serial != self._serial:
             # It has yet to act on the last order, and may still be acting on one to thaw.
-            state = "freezing" if self._freeze else "running"
+            state = "freezing" if self._freeze else "thawing"
         elif state == "frozen" and not self._freeze:
             state = "freezing"
         return StoredSandbox(
