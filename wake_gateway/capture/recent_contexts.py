@@ -1,6 +1,7 @@
 """Finds the earlier turn that a model request continues, so that only what is new in it need be read."""
 
 import time
+from collections.abc import Iterator
 
 import msgspec
 
@@ -54,13 +55,9 @@ class RecentContexts:
         if continued is not None:
             self._turns.pop(continued.key)
         settled = context.start_of(max(context.count - UNSETTLED_MESSAGES, 0)) if context.count else 0
-        key = next(iter(_keys(speaker, body, anchor, settled)), (speaker, 0, b""))
-        # What is remembered of the other members holds two copies of them.
-        size = (
-            3 * len(body)
-            - 2 * len(context.members.get(context.history_key or "", b""))
-            + context.count * _MESSAGE_BYTES
-        )
+        key = next(_keys(speaker, body, anchor, settled), (speaker, 0, b""))
+        # What is remembered of the other members holds a copy of them.
+        size = 2 * len(body) - len(context.members.get(context.history_key or "", b"")) + context.count * _MESSAGE_BYTES
         self._turns.put(outermost(caller), key, _Turn(key, context, name, anchor, time.monotonic()), size)
         self._latest.put(speaker, key)
         return context
@@ -77,10 +74,9 @@ def _anchor_in(body: bytes, likeliest: bytes) -> tuple[bytes, int]:
     return likeliest, 0
 
 
-def _keys(speaker: str, body: bytes, anchor: int, end: int) -> list[_Key]:
+def _keys(speaker: str, body: bytes, anchor: int, end: int) -> Iterator[_Key]:
     """Samples at powers of two, the farthest first. Conversations that begin alike differ further on."""
-    keys, distance = [], 1 << max(end - anchor - _SAMPLE_BYTES, 1).bit_length() - 1
+    distance = 1 << max(end - anchor - _SAMPLE_BYTES, 1).bit_length() - 1
     while distance >= _NEAREST_SAMPLE:
-        keys.append((speaker, distance, body[anchor + distance : anchor + distance + _SAMPLE_BYTES]))
+        yield speaker, distance, body[anchor + distance : anchor + distance + _SAMPLE_BYTES]
         distance >>= 1
-    return keys

@@ -6,13 +6,14 @@ messages therefore makes only a few new lists.
 """
 
 import base64
+import re
 import secrets
 import string
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from hashlib import sha256
 from itertools import chain, starmap
-from typing import NamedTuple
+from operator import attrgetter
 from zlib import crc32
 
 import msgspec
@@ -33,7 +34,7 @@ GROUP_BYTES = 768
 """About how much a list of messages, or of other such lists, holds."""
 MAX_ROOT_BYTES = 8 << 10
 """A file takes a block of the disk, so what changes on every turn stays in the payload's own file."""
-REPEATED_KEYS = frozenset(("tools", "toolConfig", "system", "instructions", "systemInstruction"))
+MAX_QUICK_BYTES, MAX_QUICK_STRINGS = 32 << 10, 128
 MIN_MEAN_ITEM_BYTES = 24
 MAX_DEPTH = 12
 STEP_BYTES, SUSPECT_FACTOR = 2 << 10, 16
@@ -43,9 +44,12 @@ STEP_BYTES, SUSPECT_FACTOR = 2 << 10, 16
 _MARKER = "".join(secrets.choice(string.ascii_letters) for _ in range(24)).encode()
 _STAND_INS = {b"{": b'{"a":"%b"}' % _MARKER, b"[": b'["%b"]' % _MARKER}
 _encode = msgspec.json.Encoder().encode
+_split_strings = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")').split
+_NONE = frozenset[str]()
+_pieces, _size, _kinds = map(attrgetter, ("pieces", "size", "kinds"))
 
 
-class Fragment(NamedTuple):
+class Fragment(msgspec.Struct, frozen=True, gc=False):
     """Pieces of a list, with commas between them. `size` is that of the text that they stand for."""
 
     pieces: bytes
@@ -54,7 +58,7 @@ class Fragment(NamedTuple):
     """The kinds of secret that were redacted from it."""
 
 
-class _Level(NamedTuple):
+class _Level(msgspec.Struct, frozen=True, gc=False):
     """The fragments at one height of a history's tree that are in no list yet, and the levels above."""
 
     fragments: tuple[Fragment, ...] = ()
@@ -100,16 +104,18 @@ class Splitter:
             if key == draft.history_key:
                 tree = draft.fold("parts", self._scope, _Level(), lambda tree, at: self._grown(tree, draft.message(at)))
                 return _unlisted(tree)
-            if key in REPEATED_KEYS:
-                self._spend(len(text) // 64)
-                return draft.remember(f"parts of {key}", (self._scope, bytes(text)), lambda: self._member(text))
+            if same := draft.standing.get(key):
+                return draft.remember(f"parts of {key}", (self._scope, same), lambda: self._member(same))
             return self._member(text)
 
         large = {key: text for key, text in members.items() if len(text) >= CONTEXT_PART_BYTES}
         self._spend(STEP_BYTES * len(large) + len(members) * 256)
-        outline = _encode({key: Raw(_stand_in(text)) if key in large else text for key, text in members.items()})
-        found = self._filled(outline, list(large.values()), starmap(member, large.items())) if large else None
-        return self._bounded(found, MAX_ROOT_BYTES) if found else self._leaf(_encode(members))
+        stand_ins = list(map(_stand_in, large.values()))
+        outline = _encode(members | dict(zip(large, map(Raw, stand_ins), strict=True)))
+        around = draft.remember("outline", (self._scope, outline), lambda: self._around(outline, stand_ins))
+        if around is None:
+            return self._leaf(_encode(members))
+        return self._bounded(_filled(around, starmap(member, large.items())), MAX_ROOT_BYTES)
 
     def value(self, text: bytes | Raw) -> Fragment:
         return self._value(text, OTHER_PART_BYTES, 0)
@@ -128,8 +134,8 @@ class Splitter:
             return literal(*self._redacted(valid_utf8(text)))
         leaves = list[bytes | Raw]()
         outline = self._outline(text, part_bytes, depth, leaves)
-        found = self._filled(outline, leaves, map(self._leaf, leaves)) if leaves[0] is not text else None
-        return self._bounded(found, part_bytes) if found else self._leaf(text)
+        around = self._around(outline, list(map(_stand_in, leaves))) if leaves[0] is not text else None
+        return self._bounded(_filled(around, map(self._leaf, leaves)), part_bytes) if around else self._leaf(text)
 
     def _outline(self, text: bytes | Raw, part_bytes: int, depth: int, leaves: list[bytes | Raw]) -> bytes:
         """A large value with a stand-in for each of its `leaves`: the large values that hold no large value."""
@@ -148,18 +154,18 @@ class Splitter:
         leaves.append(text)
         return _stand_in(text)
 
-    def _filled(self, outline: bytes, leaves: Sequence[bytes | Raw], split: Iterable[Fragment]) -> Fragment | None:
-        """None if a leaf stands under a secret's name, and must be redacted with that. `split` has one for each."""
-        rest, kinds = self._redacted(valid_utf8(outline))
-        if rest.count(_MARKER) != len(leaves):
+    def _around(self, outline: bytes, stand_ins: Sequence[bytes]) -> list[Fragment] | None:
+        """The text before, between and after them. None if there are none, or one must be redacted with its name."""
+        rest, kinds = self._redacted(valid_utf8(outline)) if stand_ins else (b"", _NONE)
+        if not stand_ins or rest.count(_MARKER) != len(stand_ins):
             return None
         texts, start = [], 0
-        for stand_in in map(_stand_in, leaves):
+        for stand_in in stand_ins:
             if (end := rest.find(stand_in, start)) < 0:
                 return None
             texts.append(self._text(rest[start:end], kinds))
             start = end + len(stand_in)
-        return join([*chain.from_iterable(zip(texts, split, strict=True)), self._text(rest[start:], kinds)])
+        return [*texts, self._text(rest[start:], kinds)]
 
     def _member(self, text: bytes | Raw) -> Fragment:
         def split(same: bytes | Raw) -> Fragment:
@@ -169,7 +175,6 @@ class Splitter:
         return self._once(b"member", text, split)
 
     def _grown(self, tree: _Level, item: Raw) -> _Level:
-        self._spend(STEP_BYTES)
         return self._with(tree, self._once(b"item", item, self._item))
 
     def _with(self, level: _Level, fragment: Fragment) -> _Level:
@@ -181,7 +186,18 @@ class Splitter:
         return _Level(fragments, size, level.above)
 
     def _item(self, text: bytes | Raw) -> Fragment:
-        return self._value(text, CONTEXT_PART_BYTES, 2)
+        is_middling = CONTEXT_PART_BYTES <= len(text) <= MAX_QUICK_BYTES
+        return (is_middling and self._clean_item(bytes(text))) or self._value(text, CONTEXT_PART_BYTES, 2)
+
+    def _clean_item(self, text: bytes) -> Fragment | None:
+        """Most messages are one long string in a little JSON, with nothing to redact. None for any other."""
+        self._spend(2 * len(text))
+        longest = max(_split_strings(text, MAX_QUICK_STRINGS)[1::2], key=len, default=b"")
+        if not len(text) - len(longest) < CONTEXT_PART_BYTES <= len(longest) or not is_clean(text):
+            return None
+        before, _, after = text.partition(longest)
+        part = self._store(longest, sha256(longest).hexdigest(), is_list=False)
+        return Fragment(b"%b,%b,%b" % (_encode(before.decode()), part, _encode(after.decode())), len(text))
 
     def _leaf(self, text: bytes | Raw) -> Fragment:
         """It is known by the digests of its slices, which also name its files unless it must be changed."""
@@ -195,7 +211,7 @@ class Splitter:
         return self._known_as(b"leaf" + sha256("".join(digests).encode()).digest(), make)
 
     def _once(self, kind: bytes, text: bytes | Raw, make: Callable[[bytes | Raw], Fragment]) -> Fragment:
-        self._spend(len(text) // 8)
+        self._spend(STEP_BYTES + len(text) // 8)
         return self._known_as(kind + sha256(text).digest(), lambda: make(text))
 
     def _known_as(self, key: bytes, make: Callable[[], Fragment]) -> Fragment:
@@ -252,26 +268,16 @@ def literal(text: bytes, kinds: frozenset[str] = frozenset()) -> Fragment:
 _OPEN, _CLOSE = literal(b"["), literal(b"]")
 
 
-def join(fragments: Iterable[Fragment], separator: bytes = b"") -> Fragment:
+def join(fragments: Sequence[Fragment], separator: bytes = b"") -> Fragment:
     """Strings that meet become one. `separator` needs no escaping."""
-    texts: list[bytes] = []
-    size, kinds = 0, frozenset[str]()
-    for fragment in fragments:
-        pieces = fragment.pieces
-        if texts:
-            size += len(separator)
-            ends_open, starts_open = texts[-1].endswith(b'"'), pieces.startswith(b'"')
-            if ends_open:
-                texts[-1] = texts[-1][:-1]
-            if ends_open or starts_open or separator:
-                texts.append(b',"' * (not ends_open) + separator + b'",' * (not starts_open))
-            else:
-                texts.append(b",")
-            pieces = pieces[starts_open:]
-        texts.append(pieces)
-        size += fragment.size
-        kinds = kinds | fragment.kinds if fragment.kinds else kinds
-    return Fragment(b"".join(texts), size, kinds)
+    # JSON holds no NUL, so one can mark each joint.
+    joined = (b'\0"%b"\0' % separator if separator else b"\0").join(map(_pieces, fragments))
+    size = sum(map(_size, fragments)) + len(separator) * (len(fragments) - 1)
+    return Fragment(joined.replace(b'"\0"', b"").replace(b"\0", b","), size, _NONE.union(*map(_kinds, fragments)))
+
+
+def _filled(around: Sequence[Fragment], leaves: Iterable[Fragment]) -> Fragment:
+    return join([around[0], *chain.from_iterable(zip(leaves, around[1:], strict=True))])
 
 
 def _stand_in(text: bytes | Raw) -> bytes:

@@ -1,6 +1,5 @@
 """A model request's members and messages. Each turn repeats the one before, so only what is new in it is parsed."""
 
-import copy
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -14,6 +13,8 @@ from wake_gateway.protocols import jsontext
 from wake_gateway.protocols.http import Unreadable
 
 HISTORY_KEYS = ("messages", "input", "contents")
+STANDING_KEYS = frozenset(("tools", "toolConfig", "system", "instructions", "systemInstruction"))
+"""The large members that seldom change from one turn to the next."""
 MAX_MESSAGES = 20_000
 """A longer history is taken as one value."""
 KNOWN_MEMBER_BYTES = 4 << 10
@@ -35,11 +36,13 @@ class ModelContext:
     `fold` and `remember` keep what was worked out from it, for the next turn of the same conversation.
     """
 
-    __slots__ = ("_ends", "_folds", "_remembered", "_spans", "_starts", "body", "history_key", "members")
+    __slots__ = ("_ends", "_folds", "_remembered", "_spans", "_starts", "body", "history_key", "members", "standing")
 
     def __init__(self, body: bytes, members: jsontext.Members) -> None:
         self.body, self.members = body, members
         self.history_key: str | None = None
+        self.standing: dict[str, bytes] = {}
+        """Once it is divided, the members under STANDING_KEYS. Turns share each one, so comparing it costs nothing."""
         self._spans: dict[str, _Span] = {}
         self._starts: list[int] = []
         self._ends: list[int] = []
@@ -115,22 +118,27 @@ class ModelContext:
 
     def draft(self) -> "ModelContext":
         """A copy whose `fold` and `remember` reach later turns only once it is given to `keep`."""
-        return copy.copy(self)
+        draft = ModelContext(self.body, self.members)
+        draft.history_key, draft.standing = self.history_key, self.standing
+        draft._starts, draft._ends, draft._spans = self._starts, self._ends, self._spans
+        draft.keep(self)
+        return draft
 
     def keep(self, draft: "ModelContext") -> None:
         self._folds, self._remembered = self._folds | draft._folds, self._remembered | draft._remembered
 
     def _shared_messages(self, body: bytes, shift: int) -> int:
-        """A binary search that compares no byte twice once it has matched."""
+        """A binary search that compares no byte twice once it has matched. Mostly, all but the last have."""
         if not self._ends or self._starts[0] + shift < 0:
             return 0
         own, matched, low, high = memoryview(self.body), self._starts[0], 0, len(self._ends)
+        middle = max(high - 2, 0)
         while low < high:
-            middle = (low + high) // 2
             if body.startswith(own[matched : self._ends[middle]], matched + shift):
                 matched, low = self._ends[middle], middle + 1
             else:
                 high = middle
+            middle = (low + high) // 2
         return low
 
     def _repeated(self, body: bytes, shift: int, shared: int) -> Iterator[tuple[str, int, int]]:
@@ -149,7 +157,7 @@ class ModelContext:
 
     def _locate(self, members: jsontext.Members, earlier: "ModelContext | None", stand_ins: dict[str, bytes]) -> bool:
         """Finds each member in the body. False if one is not where it should be, or a stand-in is out of place."""
-        body, end, spans = self.body, 0, {}
+        body, end, spans, standing = self.body, 0, {}, {}
         history_key = next((key for key in HISTORY_KEYS if key in members), None)
         if not stand_ins.keys() <= members.keys() or (earlier and earlier.history_key != history_key):
             return False
@@ -169,7 +177,9 @@ class ModelContext:
                 self._starts, self._ends = [], []
                 return False
             spans[key] = (start, end)
-        self._spans, self.history_key = spans, history_key if self._ends else None
+            if key in STANDING_KEYS:
+                standing[key] = earlier.standing[key] if earlier and stand_in else body[start:end]
+        self._spans, self.standing, self.history_key = spans, standing, history_key if self._ends else None
         self.members = {key: Raw(memoryview(body)[start:end]) for key, (start, end) in spans.items()}
         return True
 

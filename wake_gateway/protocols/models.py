@@ -77,9 +77,9 @@ def read_context(api: ModelApi, context: ModelContext) -> tuple[Json, Asked]:
 
     marked = context.fold("marked", api, None, note)
     others = {
-        key: bytes(text)
+        key: context.standing.get(key) or bytes(text)
         for key, text in context.members.items()
-        if key in api.request_keys or (key != history and _is_marked(api, key, text))
+        if key in api.request_keys or (key != history and key in api.context_roles)
     }
 
     def read() -> tuple[Json, Asked]:

@@ -96,14 +96,15 @@ def _most_in(context: ModelContext) -> int:
     tokens = len(context.body) + TOOL_PROMPT_TOKENS * ("tools" in members or "toolConfig" in members)
     if not context.count:
         return tokens + _for_pictures(context.body)
-    rest = [bytes(text) for key, text in members.items() if key != context.history_key]
-    tokens += context.remember("pictures", rest, lambda: sum(map(_for_pictures, rest)))
+    standing, history = context.standing, context.history_key
+    tokens += context.remember("pictures", standing, lambda: sum(map(_for_pictures, standing.values())))
+    tokens += sum([_for_pictures(text) for key, text in members.items() if key != history and key not in standing])
     return tokens + context.fold("pictures", None, 0, lambda found, at: found + _for_pictures(context.message(at)))
 
 
 def _for_pictures(text: bytes | Raw) -> int:
     """How many more tokens than bytes its pictures may take."""
-    return sum(TOKENS_PER_PICTURE - (found.end() - found.start()) for found in _PICTURE.finditer(text))
+    return len(found := _PICTURE.findall(text)) * TOKENS_PER_PICTURE - sum(map(len, found))
 
 
 def output_cap(api: str, members: jsontext.Members) -> int | None:

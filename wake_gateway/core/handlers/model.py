@@ -313,7 +313,7 @@ class ModelHandler(ProtocolHandler):
                 asked_for = {self._model, *(each.model for each in self._asked.fallbacks)}
                 if parts := reply.by_model(total, asked_for):
                     attributes[events.USAGE_BY_MODEL] = parts
-        if self._watched is not None and (gist := model_turns.reply_gist(self.status, reply.answer)):
+        if self._watched is not None and (gist := model_turns.reply_gist(self.status, reply.answer, reply.api)):
             self.effects.append(CountAnswer(self._watched, gist))
         if self._trace is not None and self._trace.is_followed:
             kept = self._storage.kept_keys if self._storage else ()

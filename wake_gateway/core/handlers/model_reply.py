@@ -94,7 +94,8 @@ class ModelReply:
             self._whole = self.stream.output()
             part = value_payload(self._whole)
         # A large value is redacted later, so it may hold a secret that `kinds` doesn't show yet.
-        if part and self._whole and (part.kinds or part.pieces or request.kinds or request.pieces):
+        is_suspect = part and (part.pieces or ((part.kinds or request.kinds or request.pieces) and _may_spell(part)))
+        if is_suspect and self._whole:
             part = _without_spelt_secrets(self._whole, bool(request.kinds or request.pieces)) or part
         return marked_truncated(part) if part and self.stream and self.stream.is_truncated else part
 
@@ -162,6 +163,12 @@ def _events_in(body: bytes, value: object, api: ModelApi) -> list[SseEvent]:
         return [SseEvent(b"", other=body)]
     looks_like_events = value is None and body.lstrip()[:6].startswith((b"data:", b"event:", b"{"))
     return sse.split(body) if looks_like_events and 0 < body.count(b"\n") < _MAX_PIECES else []
+
+
+def _may_spell(reply: Payload) -> bool:
+    """A quick look for the keys of lists of tokens, which may be escaped."""
+    text = reply.json.replace(b'"logprobs":null', b"")
+    return b"logprobs" in text or b"token_ids" in text or b'"context"' in text or rb"\u00" in text
 
 
 def _without_spelt_secrets(reply: Json, is_prompt_suspect: bool) -> Payload | None:

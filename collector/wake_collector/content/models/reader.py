@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from wake_collector.content.models.api import ModelApi
 from wake_collector.content.models.registry import APIS
 from wake_collector.content.segments import RESULT, SAID, SYSTEM, USER, EventText, Segment
 from wake_collector.content.text import fields, flatten, string
@@ -17,10 +18,25 @@ _CONTEXT_KEYS = {
 }
 # An API that extends another has the same shapes.
 _READERS = list({api.name: api for api in APIS}.values())
+_TEXT_KEYS, _MESSAGE_KEYS = frozenset(("type", "text", "cache_control")), frozenset(("role", "content"))
 
 
 def model_speech(sent: object, received: object) -> EventText:
-    return EventText(tuple(_context(sent)), _reply(received))
+    return EventText(tuple(_context(sent)), reply_segments(received))
+
+
+def message_segments(message: object) -> list[Segment]:
+    """Of one message in a context's history."""
+    return _content(USER, message)
+
+
+def reply_segments(body: object, likeliest: ModelApi = _READERS[0]) -> tuple[Segment, ...]:
+    if isinstance(body, str):
+        return tuple(_content(SAID, body))
+    for api in (likeliest, *_READERS):
+        if found := tuple(api.reply_segments(fields(body), _content)):
+            return found
+    return ()
 
 
 def _context(body: object) -> Iterator[Segment]:
@@ -35,21 +51,20 @@ def _context(body: object) -> Iterator[Segment]:
         yield from _content(role, given[found[0]] if found else None)
 
 
-def _reply(body: object) -> tuple[Segment, ...]:
-    if isinstance(body, str):
-        return tuple(_content(SAID, body))
-    return next(filter(None, (tuple(api.reply_segments(fields(body), _content)) for api in _READERS)), ())
-
-
-def _content(role: str, content: object) -> Iterator[Segment]:
+def _content(role: str, content: object) -> list[Segment]:
+    if isinstance(content, str):
+        return [Segment(role, flatten(content))] if content and not content.isspace() else []
     if isinstance(content, list):
-        for each in content:
-            yield from _content(role, each)
-    elif isinstance(content, dict):
-        role = _ROLES.get(string(content["role"]), USER) if "role" in content and role != SYSTEM else role
-        yield from _block(role, content)
-    elif isinstance(content, str) and content.strip():
-        yield Segment(role, flatten(content))
+        return [segment for each in content for segment in _content(role, each)]
+    if not isinstance(content, dict):
+        return []
+    if "role" in content:
+        role = _ROLES.get(string(content["role"]), USER) if role != SYSTEM else role
+        if content["role"] in ("user", "assistant") and content.keys() <= _MESSAGE_KEYS:
+            return _content(role, content.get("content"))
+    elif content.get("type") == "text" and "text" in content and content.keys() <= _TEXT_KEYS:
+        return _content(role, content["text"])
+    return list(_block(role, content))
 
 
 def _block(role: str, block: dict[str, object]) -> Iterable[Segment]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -41,7 +42,8 @@ def estimate_input(request: bytes) -> int:
     """It looks for base64 only here and there, so that it costs next to nothing."""
     if len(request) <= _PROBE_BYTES:
         return tokens_in(len(request))
-    probes = bytes(bool(_BASE64.match(request, at)) for at in range(0, len(request) - _PROBE_BYTES, _PROBE_BYTES))
+    places = range(0, len(request) - _PROBE_BYTES, _PROBE_BYTES)
+    probes = bytes(map(bool, map(_BASE64.match, repeat(request), places)))
     return tokens_in(len(request) - sum(probes) * _PROBE_BYTES) + probes.count(b"\0\1") * TOKENS_PER_FILE
 
 
