@@ -21,7 +21,7 @@ MAX_MODULES = 15
 # A part may import those in the rows above its own, and no other.
 LAYERS = {
     "wake_gateway": [
-        "bounded config protocols",
+        "bounded config display protocols",
         "identity",
         "brake",
         "capture",

@@ -8,7 +8,7 @@ import click
 from wake_collector.errors import WakeError
 from wake_gateway.cli.lazy import LazyGroup
 from wake_gateway.cli.options import CONFIG_HELP
-from wake_gateway.cli.output import plain
+from wake_gateway.display import plain
 
 # Each command is the function of the same name in this module of cli/commands/.
 _MODULES = {

@@ -7,18 +7,13 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
+from wake_gateway.display import plain
+
 MAX_FOLDED_ROWS = 200
 """rich fits a table to the terminal, at about half a millisecond a row."""
 MAX_PADDED_WIDTH = 200
 
 type Row = Sequence[object]
-
-
-def plain(text: str, *, lines: bool = False) -> str:
-    """`text` with control and invisible characters written as escapes. `lines` keeps its line breaks."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() or (lines and each == "\n") else ascii(each)[1:-1] for each in text)
 
 
 def say(text: str, *, error: bool = False) -> None:

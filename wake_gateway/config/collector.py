@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from wake_gateway.config.values import Address, Duration, Listening, Name, Section, check_url
+from wake_gateway.config.values import Address, Duration, Listening, Name, Positive, Section, check_url
 
 MIN_SPOOL_BYTES = 16 << 10
 MAX_REDACT_RULES = 200
@@ -14,7 +14,6 @@ MAX_FIELD_LENGTH = 64
 
 _HEADER = re.compile(r"[A-Za-z0-9_.-]+: [!-~](?:[ -~]*[!-~])?")
 
-Positive = Annotated[int, msgspec.Meta(gt=0)]
 RedactRules = Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_REDACT_RULES)]
 
 

@@ -12,6 +12,7 @@ from wake_gateway.config.values import (
     Duration,
     Listening,
     Name,
+    Positive,
     Section,
     check_proxy_url,
     check_url,
@@ -23,7 +24,6 @@ AGENT_SERVER_SHARES = 4
 """One agent may run one in this many of `max_servers`."""
 AWS_SIGNATURE_HEADERS = frozenset(("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256"))
 
-Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 _AWS_REGION = re.compile(r"[a-z]+(?:-[a-z]+)+-\d+")
 _ORIGIN = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9._:\[\]-]+/?")

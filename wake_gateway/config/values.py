@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?) *(ms|s|m|h|d) *")

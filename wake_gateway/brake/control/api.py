@@ -61,7 +61,7 @@ def _checked(method: Method) -> Callable[..., Any]:
                 return Error(INVALID_PARAMS, f"unknown parameter {name}: is this `wake` newer than the gateway?")
             try:
                 arguments[name] = msgspec.convert(value, types[name])
-            except (ValueError, UnicodeError) as error:
+            except ValueError as error:
                 return Error(INVALID_PARAMS, f"{name}: {error}")
         try:
             return Success(msgspec.to_builtins(await method(operator, **arguments)))

@@ -8,6 +8,7 @@ from wake_gateway.brake.control.results import LastSeen
 from wake_gateway.brake.policy.access import may_use
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.config.file import Config
+from wake_gateway.display import first_few
 from wake_gateway.identity.directory import Directory
 
 NAMES_SHOWN = 10
@@ -63,5 +64,4 @@ def _warnings(callers_seen: Sequence[LastSeen], old: _Access, new: _Access) -> l
 
 
 def _shown(names: Collection[str]) -> str:
-    rest = len(names) - NAMES_SHOWN
-    return ", ".join(list(names)[:NAMES_SHOWN]) + f" and {rest:,} more, which `wake agents` shows" * (rest > 0)
+    return first_few(names, NAMES_SHOWN, rest="more, which `wake agents` shows")

@@ -3,10 +3,10 @@
 import msgspec
 
 from wake_gateway.brake.policy.directives import Charter
+from wake_gateway.display import first_few
 
 MAX_ROWS = 20_000
 """The most agents or origins in one answer."""
-NAMES_SHOWN = 5
 
 
 class ReplicaReport(msgspec.Struct, frozen=True):
@@ -60,8 +60,7 @@ class RoleReport(msgspec.Struct, frozen=True):
 
     @property
     def sentence(self) -> str:
-        more = len(self.sub_agents) - NAMES_SHOWN
-        names = ", ".join(self.sub_agents[:NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+        names = first_few(self.sub_agents)
         what = {"all": "every session denied", "named": f"the sessions of {names} denied", "none": "no session denied"}
         text = what[self.denied]
         if not self.confirmed:

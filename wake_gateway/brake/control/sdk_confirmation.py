@@ -11,10 +11,10 @@ from wake_gateway.brake.policy.directives import Directive, Halt, Quarantine
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.replica import Replica
 from wake_gateway.brake.tracking.sdk_processes import SdkProcess, SdkProcesses
+from wake_gateway.display import first_few
 
 UNPROVEN_SECONDS = 0.5
 """How long to wait for a process that hasn't proven who it is."""
-NAMES_SHOWN = 5
 
 
 async def confirm_processes(
@@ -57,7 +57,7 @@ def unenforced(quarantine: Quarantine, processes: Collection[SdkProcess]) -> lis
         return ["Nothing enforces this quarantine: only the SDK can, and no SDK process that it concerns is running"]
     if unlocked := [name for name in quarantine.lock if not any(each.may_run([name]) for each in concerned)]:
         return [
-            f"Nothing enforces the lock on {_shown(unlocked)}: only the SDK can, and no such SDK process is running"
+            f"Nothing enforces the lock on {first_few(unlocked)}: only the SDK can, and no such SDK process is running"
         ]
     return []
 
@@ -77,10 +77,5 @@ def _report(
     for has_it, verb in ((False, "have NOT confirmed, and weren't waited for"), (True, "say that they have it")):
         if names := unproven[has_it]:
             outcome.notes.append(
-                f"These polled with no credential for the agents concerned, and {verb}: {_shown(names)}"
+                f"These polled with no credential for the agents concerned, and {verb}: {first_few(names)}"
             )
-
-
-def _shown(names: list[str]) -> str:
-    rest = len(names) - NAMES_SHOWN
-    return ", ".join(names[:NAMES_SHOWN]) + f" and {rest:,} more" * (rest > 0)

@@ -22,6 +22,7 @@ from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.state.store import Store
 from wake_gateway.config.file import Config
 from wake_gateway.config.policies.notify import Kind
+from wake_gateway.display import plain
 
 QUIET_SECONDS = 600
 """For this long, a notice of the same kind and subject is not sent again."""
@@ -158,4 +159,4 @@ class Notifier:
 def _one_line(text: str) -> str:
     """Redacted and short, with control and invisible characters written as escapes."""
     text = redact_text(text[: 8 * MAX_TEXT_LENGTH].encode(errors="replace").decode())
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)[:MAX_TEXT_LENGTH]
+    return plain(text)[:MAX_TEXT_LENGTH]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,9 +21,9 @@ from wake_gateway.brake.state.replica import Replica
 from wake_gateway.brake.tools.access import ToolAccess
 from wake_gateway.brake.tools.pin_store import PinStore, StoredPins
 from wake_gateway.brake.tools.pins import Page, RoutePins, RouteReport, ToolChange, digests_of
+from wake_gateway.display import first_few
 
 OPERATOR = "wake"
-NAMES_SHOWN = 5
 MAX_REASON_LENGTH = 1000
 
 logger = logging.getLogger(__name__)
@@ -72,13 +73,13 @@ class Pinning:
                     raise WakeError(f"no tool of {route} waits for review")
                 pins = row.pins
                 if unknown := [each for each in tools if each not in pins.waiting]:
-                    raise WakeError(f"{unknown[0]} doesn't wait for review. These do: {_some(list(pins.waiting))}")
+                    raise WakeError(f"{unknown[0]} doesn't wait for review. These do: {_some(pins.waiting)}")
                 if review not in (None, pins.review):
                     raise WakeError(f"the tools of {route} have changed since that review. Run `wake tools` again")
                 approved = {name: pins.waiting[name] for name in tools or pins.waiting}
                 details = {"route": route, "tools": digests_of(approved), "reason": reason[:MAX_REASON_LENGTH]}
                 event = brake_event("approve-tools", operator, details, f"tools:{route}")
-                outcome = ChangeResult(id=route, scope=_some(list(approved)))
+                outcome = ChangeResult(id=route, scope=_some(approved))
                 if await self._change(route, row, pins.after_approval(approved), event, outcome):
                     return outcome
 
@@ -114,7 +115,7 @@ class Pinning:
         if not await self._change(route, row, after, change, outcome):
             return False
         if held:
-            text = f"New or changed tools on {route} are hidden until reviewed with `wake tools`: {_some(list(held))}"
+            text = f"New or changed tools on {route} are hidden until reviewed with `wake tools`: {_some(held)}"
             self._notices.send("tool-changed", f"{route} {after.review}", text)
         return True
 
@@ -158,6 +159,5 @@ def _own_event(action: str, route: str, details: dict[str, Any]) -> Event:
     return brake_event(action, OPERATOR, {"route": route, **details}, f"tools:{route}")
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(name[:100] for name in names[:NAMES_SHOWN]) + more
+def _some(names: Iterable[str]) -> str:
+    return first_few([name[:100] for name in names])

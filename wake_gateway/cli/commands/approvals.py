@@ -6,9 +6,10 @@ import click
 
 from wake_gateway.brake.approvals.request import ApprovalRequest, OpenRequest
 from wake_gateway.brake.control.client import Control
-from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, say
+from wake_gateway.cli.options import config_option, json_option, reason_option
+from wake_gateway.cli.output import print_json, say
 from wake_gateway.config.values import format_time
+from wake_gateway.display import plain
 
 # Python counts these as printable, but they show as nothing: variation selectors, fillers and the blank Braille cell.
 _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
@@ -49,7 +50,7 @@ def approvals(as_json: bool, config_path: str | None) -> None:
 
 @click.command()
 @click.argument("request_id", metavar="ID")
-@click.option("--reason", default="", help="Why. It goes in the log.")
+@reason_option
 @json_option
 @config_option
 def approve(request_id: str, reason: str, as_json: bool, config_path: str | None) -> None:

@@ -11,11 +11,12 @@ import click
 from wake_gateway.brake.control.client import Control
 from wake_gateway.brake.control.results import ChangeResult, CharterReport
 from wake_gateway.brake.policy.directives import Budget
-from wake_gateway.cli.commands.halts import reason_option, report
-from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, print_listing, say
+from wake_gateway.cli.changes import report
+from wake_gateway.cli.options import config_option, json_option, reason_option
+from wake_gateway.cli.output import print_json, print_listing, say
 from wake_gateway.config.toml import expand_variables, read_table
 from wake_gateway.config.values import format_time
+from wake_gateway.display import plain
 
 file_argument = click.argument("file", type=click.Path(path_type=Path))
 

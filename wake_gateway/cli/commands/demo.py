@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from wake_collector.errors import WakeError
-from wake_gateway.cli.output import plain, say
+from wake_gateway.cli.output import say
+from wake_gateway.display import plain
 
 _SPEAKER_WIDTH = 22
 _WIDTH = 110

@@ -9,8 +9,9 @@ import click
 
 from wake_collector.errors import WakeError
 from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, say
+from wake_gateway.cli.output import print_json, say
 from wake_gateway.cli.progress import ProgressDisplay
+from wake_gateway.display import first_few, plain
 
 if TYPE_CHECKING:
     from wake_collector.erasure.request import EraseAnswer
@@ -154,4 +155,4 @@ def _count(count: int, noun: str) -> str:
 
 
 def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:MAX_SHOWN]) + f" and {len(items) - MAX_SHOWN:,} more" * (len(items) > MAX_SHOWN)
+    return first_few(items, MAX_SHOWN)

@@ -7,8 +7,8 @@ import click
 
 from wake.schema import events
 from wake_collector.errors import WakeError
-from wake_gateway.cli.commands.provenance import Moment, configured_index, print_lines, require_intact
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.commands.provenance import configured_index, print_lines, require_intact
+from wake_gateway.cli.options import Moment, config_option, json_option, since_option
 from wake_gateway.cli.output import print_json
 
 _KINDS = (
@@ -24,7 +24,7 @@ _KINDS = (
 @click.option("--tool", metavar="NAME", help="Calls to this tool. The name may end in *.")
 @click.option("--kind", "kinds", type=click.Choice(_KINDS), multiple=True, metavar="KIND", help=f"{', '.join(_KINDS)}.")
 @click.option("--trace", metavar="ID", help="This trace. The id may be shortened.")
-@click.option("--since", "since_ns", type=Moment(), help="An age such as 15m, or an ISO time, UTC unless given.")
+@since_option
 @click.option("--until", "until_ns", type=Moment(), help="The same forms as --since.")
 @click.option("--refused", is_flag=True, help="Calls that were refused or cut.")
 @click.option("--invalid", is_flag=True, help="Events whose signature doesn't hold.")

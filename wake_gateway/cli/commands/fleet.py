@@ -6,8 +6,8 @@ import click
 
 from wake_gateway.brake.control.client import Control
 from wake_gateway.brake.control.results import MAX_ROWS, ChangeResult, LastSeen, OriginReport
-from wake_gateway.cli.commands.halts import reason_option, report
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.changes import report
+from wake_gateway.cli.options import config_option, json_option, reason_option
 from wake_gateway.cli.output import print_listing, say
 from wake_gateway.config.values import format_time
 

@@ -1,6 +1,5 @@
 """wake halt, quarantine, lift and halts."""
 
-import sys
 from typing import Any
 
 import click
@@ -8,13 +7,12 @@ import click
 from wake_gateway.brake.control.client import Control, GatewayDown
 from wake_gateway.brake.control.results import ChangeResult
 from wake_gateway.brake.policy.directives import Halt, Quarantine
-from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, print_listing, say
+from wake_gateway.cli.changes import report
+from wake_gateway.cli.options import config_option, json_option, reason_option
+from wake_gateway.cli.output import print_listing
 from wake_gateway.config.values import Duration, format_time
+from wake_gateway.display import plain
 
-LINES_SHOWN = 20
-
-reason_option = click.option("--reason", default="", help="Why. It goes in the log.")
 force_option = click.option("--force", is_flag=True, help="Accept a name that is under no listed or seen agent.")
 wait_option = click.option(
     "--wait",
@@ -30,36 +28,6 @@ def _check_arguments(kind: type[Halt | Quarantine], **arguments: Any) -> None:
         kind(id="", **arguments)
     except ValueError as error:
         raise click.UsageError(plain(str(error))) from None
-
-
-def report(outcome: ChangeResult, as_json: bool, *headlines: str) -> None:
-    """Prints the result of a change, and exits 1 unless it is confirmed."""
-    if as_json:
-        print_json(outcome)
-    else:
-        lines = list(headlines)
-        for group in outcome.cuts:
-            receiver = f" to {group.receiver}" if group.receiver else ""
-            lines.append(f"  cut {group.count} from {group.caller}{receiver}")
-        lines += [
-            f"  replica {each.name}: {each.state}" + f", cut {each.cut}" * bool(each.cut) for each in outcome.replicas
-        ]
-        confirmed = [each for each in outcome.processes if each.confirmed]
-        processes = [f"SDK process {each.process} ({', '.join(each.agents)}): confirmed" for each in confirmed]
-        lines += [f"  {line}" for line in _shortened(processes)]
-        lines += [f"  {each.sentence}" for each in outcome.roles if each.confirmed]
-        for line in (*lines, *(f"Note: {note}" for note in outcome.notes)):
-            say(plain(line))
-    if not outcome.confirmed:
-        say("wake: the change stands, but is NOT confirmed:", error=True)
-        for problem in _shortened(outcome.unconfirmed):
-            say(plain(f"  {problem}"), error=True)
-        sys.exit(1)
-
-
-def _shortened(lines: list[str]) -> list[str]:
-    rest = len(lines) - LINES_SHOWN
-    return [*lines[:LINES_SHOWN], f"and {rest} more, which --json lists"] if rest > 0 else lines
 
 
 @click.command()

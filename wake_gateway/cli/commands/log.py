@@ -11,9 +11,10 @@ import click
 from wake_collector.errors import WakeError
 from wake_gateway.cli.lazy import LazyGroup
 from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, say
+from wake_gateway.cli.output import print_json, say
 from wake_gateway.cli.progress import ProgressDisplay
 from wake_gateway.config.values import format_time
+from wake_gateway.display import plain
 
 if TYPE_CHECKING:
     from wake_collector.verification.report import LogFinding, ProofReport, Report

@@ -4,15 +4,15 @@ import shutil
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from wake_collector.errors import WakeError
-from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json
+from wake_gateway.cli.options import config_option, json_option, since_option
+from wake_gateway.cli.output import print_json
 from wake_gateway.cli.progress import ProgressDisplay
+from wake_gateway.display import plain
 
 if TYPE_CHECKING:
     from wake_collector.provenance.index import Index
@@ -29,27 +29,6 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 all_option = click.option("--all", "whole", is_flag=True, help="Leave nothing out of long lists.")
-
-
-class Moment(click.ParamType[int]):
-    """A time, in Unix nanoseconds."""
-
-    name = "time"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        from wake_gateway.config.values import Duration
-
-        try:
-            seconds = datetime.now(UTC).timestamp() - Duration(value).seconds
-        except ValueError:
-            try:
-                moment = datetime.fromisoformat(value.strip())
-            except ValueError:
-                self.fail(
-                    f"{value!r} is neither an age, such as 15m, nor a time, such as 2027-01-02T03:00Z", param, ctx
-                )
-            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        return min(max(int(seconds * 1e6) * 1000, 0), 2**63 - 1)
 
 
 @click.command()
@@ -94,20 +73,18 @@ def blast(subject: str, whole: bool, as_json: bool, config_path: str | None) -> 
 
 
 @click.command()
-@click.option(
-    "--since", type=Moment(), help="Only from this time on: an age such as 24h, or an ISO time, UTC unless given."
-)
+@since_option
 @all_option
 @json_option
 @config_option
-def audit(since: int | None, whole: bool, as_json: bool, config_path: str | None) -> None:
+def audit(since_ns: int | None, whole: bool, as_json: bool, config_path: str | None) -> None:
     """Check the record for changed files, broken halts, false reports, tampered memory, leaks and gaps.
 
     Exits 1 on a finding.
     """
     from wake_collector.provenance.render.reports import audit_lines
 
-    report = configured_index(config_path).audit(since or 0)
+    report = configured_index(config_path).audit(since_ns or 0)
     if as_json:
         print_json(report)
     else:

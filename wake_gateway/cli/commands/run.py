@@ -11,12 +11,12 @@ from pathlib import Path
 
 import click
 
-from wake_gateway.cli.commands.token import checked_name
-from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, say
+from wake_gateway.cli.options import checked_name, config_option, json_option
+from wake_gateway.cli.output import print_json, say
 from wake_gateway.config.file import ROUTES_VARIABLE, Config, Settings, find_config, load_config
 from wake_gateway.config.toml import ConfigError, convert, read_bytes
 from wake_gateway.config.trust import trust as trust_config
+from wake_gateway.display import plain
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

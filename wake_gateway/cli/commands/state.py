@@ -4,8 +4,8 @@ import click
 
 from wake_gateway.brake.control.client import Control, GatewayDown
 from wake_gateway.brake.control.results import ChangeResult
-from wake_gateway.cli.commands.halts import reason_option, report
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.changes import report
+from wake_gateway.cli.options import config_option, json_option, reason_option
 from wake_gateway.cli.output import print_json, say
 from wake_gateway.config.file import load_config
 

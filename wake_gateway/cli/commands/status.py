@@ -5,9 +5,10 @@ import click
 from wake_gateway.brake.control.client import Control
 from wake_gateway.brake.control.results import RoleReport
 from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, say
+from wake_gateway.cli.output import print_json, say
 from wake_gateway.config.file import load_config
 from wake_gateway.config.values import format_time
+from wake_gateway.display import plain
 
 EXPIRED_SHOWN = 10
 

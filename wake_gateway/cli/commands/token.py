@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from wake_collector.errors import WakeError
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.options import checked_name, config_option, json_option
 from wake_gateway.cli.output import print_json, say
 from wake_gateway.config.file import load_config
 from wake_gateway.config.values import Duration, format_time
@@ -16,21 +16,13 @@ if TYPE_CHECKING:
     from wake_gateway.identity.authority import IssuedCredential
 
 
-def checked_name(text: str) -> str:
-    if not text or text != text.strip() or not text.isprintable():
-        raise ValueError(f"{text!r} is not a name: it is blank, or has a control character or space around it")
-    if "*" in text:
-        raise ValueError(f"{text!r} is not a name: only a pattern has a *")
-    return text
-
-
 @click.command()
 @click.argument("agent", type=checked_name)
 @click.option("--for", "subject", type=checked_name, metavar="SUBJECT", help="The user or agent that AGENT acts for.")
 @click.option(
     "--via", type=checked_name, multiple=True, metavar="ACTOR", help="An earlier actor, the most recent first."
 )
-@click.option("--ttl", type=lambda text: Duration(text), metavar="TIME", default="24h", help="Its life. Default: 24h.")
+@click.option("--ttl", type=Duration, metavar="TIME", default="24h", help="Its life. Default: 24h.")
 @click.option("--svid", is_flag=True, help="Issue an X.509-SVID instead: key, certificate and root, as one PEM.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file.")
 @click.option("--renew", is_flag=True, help="Keep running, and replace the file at half its life.")

@@ -10,8 +10,8 @@ import click
 from wake_gateway.brake.control.client import Control
 from wake_gateway.brake.control.results import ChangeResult
 from wake_gateway.brake.tools.pins import RouteReport, ToolChange
-from wake_gateway.cli.commands.halts import reason_option, report
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.changes import report
+from wake_gateway.cli.options import config_option, json_option, reason_option
 from wake_gateway.cli.output import print_json, say
 
 

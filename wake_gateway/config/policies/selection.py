@@ -33,8 +33,8 @@ def check_selection(kind: str, table: Selection) -> None:
     if table.tools and table.receivers:
         raise ValueError(f"tools and receivers: no call has both, so write one {kind} for each")
     for tool in table.tools or ():
-        kind, colon, name = tool.partition(":")
-        if colon and kind.strip().lower() + colon == LOCAL and (tool != LOCAL + name.strip() or not name):
+        start, colon, name = tool.partition(":")
+        if colon and start.strip().lower() + colon == LOCAL and (tool != LOCAL + name.strip() or not name):
             raise ValueError(f'tools: {tool!r} names no local tool. Write "{LOCAL}{name.strip() or "*"}"')
     for prefix in table.path_prefixes or ():
         if not prefix.startswith("/"):

@@ -14,6 +14,7 @@ from wake_gateway.config.file import Config
 from wake_gateway.config.gateway import AGENT_SERVER_SHARES, RouteSettings
 from wake_gateway.core.limits.shares import agent_of
 from wake_gateway.core.routes import Outgoing
+from wake_gateway.display import plain
 from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols import jsonrpc, jsontext, mcp
 from wake_gateway.protocols.http import Problem, Refused
@@ -22,7 +23,6 @@ from wake_gateway.transport.stdio.conversation import Conversation
 from wake_gateway.transport.stdio.process import GRACE_SECONDS
 from wake_gateway.transport.stdio.session import Session
 from wake_gateway.transport.stdio.status import ServerStatus
-from wake_gateway.transport.stdio.stderr import as_text
 from wake_gateway.transport.stdio.upstream import StdioUpstream
 
 IDLE_SECONDS = 15 * 60
@@ -288,7 +288,7 @@ def _endpoint_session(outgoing: Outgoing) -> bytes:
 
 
 def _title(session: Session) -> str:
-    return as_text(f"{session.route} for {session.caller.name}")
+    return plain(f"{session.route} for {session.caller.name}")
 
 
 def _state(running: list[Conversation]) -> str:

@@ -7,6 +7,7 @@ from wake_collector.redaction import redactor
 from wake_gateway.config.gateway import RouteSettings
 from wake_gateway.config.secrets import is_plain_setting, split_arguments
 from wake_gateway.core.limits.shares import TokenBucket
+from wake_gateway.display import plain
 
 MAX_LINE_BYTES = 2000
 LINES_PER_SECOND, LINES_BURST = 20, 500
@@ -64,16 +65,12 @@ class StderrLog:
         line = line[:_READ_BYTES].rstrip()
         for secret in self._secrets:
             line = line.replace(secret, b"[redacted secret]")
-        return as_text(redactor.redact(line, MAX_LINE_BYTES).text.decode(errors="replace").expandtabs())
+        return plain(redactor.redact(line, MAX_LINE_BYTES).text.decode(errors="replace").expandtabs())
 
     def _count_dropped(self) -> None:
         if self._dropped:
             logger.info("%s: (%d lines came too fast to show)", self._title, self._dropped)
             self._dropped = 0
-
-
-def as_text(text: str) -> str:
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _secrets_of(settings: RouteSettings) -> list[bytes]:

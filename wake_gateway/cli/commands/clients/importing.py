@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from wake_gateway.cli.options import config_option, json_option
-from wake_gateway.cli.output import plain, print_json, say
+from wake_gateway.cli.output import print_json, say
 from wake_gateway.config.file import find_config
+from wake_gateway.display import plain
 
 
 @click.command("import")

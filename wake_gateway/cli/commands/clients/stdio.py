@@ -9,8 +9,7 @@ from pathlib import Path
 import click
 
 from wake_collector.errors import WakeError
-from wake_gateway.cli.commands.token import checked_name
-from wake_gateway.cli.options import config_option
+from wake_gateway.cli.options import checked_name, config_option
 from wake_gateway.config.file import ROUTE_NAME, Config, load_config
 from wake_gateway.config.values import check_url
 

@@ -5,15 +5,11 @@ from pathlib import Path
 
 import click
 
-from wake_gateway.cli.commands.provenance import Moment, configured_index
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.commands.provenance import configured_index
+from wake_gateway.cli.options import config_option, json_option, since_option
 from wake_gateway.cli.output import print_json, print_table, say
 
 SHOWN_CALLS = 20
-
-since_option = click.option(
-    "--since", "since_ns", type=Moment(), help="An age such as 7d, or an ISO time, UTC unless given."
-)
 
 
 @click.group()

@@ -6,8 +6,8 @@ import click
 import msgspec
 
 from wake.schema import events
-from wake_gateway.cli.commands.provenance import Moment, configured_index
-from wake_gateway.cli.options import config_option, json_option
+from wake_gateway.cli.commands.provenance import configured_index
+from wake_gateway.cli.options import config_option, json_option, since_option
 from wake_gateway.cli.output import Row, print_listing
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--by", type=click.Choice(("agent", "model", "user", "day")), default="agent", show_default=True)
-@click.option("--since", "since_ns", type=Moment(), help="An age such as 24h, or an ISO time, UTC unless given.")
+@since_option
 @json_option
 @config_option
 def usage(by: str, since_ns: int | None, as_json: bool, config_path: str | None) -> None:
