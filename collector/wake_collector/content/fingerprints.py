@@ -9,7 +9,7 @@ from functools import cached_property
 from hashlib import blake2b
 from zlib import crc32
 
-from wake_collector.content.normal import UNSPACED, Span, bare_url, is_address, unmasked
+from wake_collector.content.normal import UNSPACED, Span, bare_url, is_address, ungrouped, unmasked
 from wake_collector.content.text import shorten
 
 PHRASE_WORDS = 6
@@ -25,7 +25,19 @@ _ASCII_WORDS = re.sub(rb"\W", b" ", bytes(range(256))).lower()
 _BARE_TAG = re.compile(r"</?[a-z][a-z0-9]{0,9}>")
 _DIGIT = re.compile("[0-9]")
 _COMPOUND = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{5,200}[A-Za-z0-9]")
-_GROUPED = re.compile(r"\b([A-Z0-9]{4}(?:[ \u00a0\u202f][A-Z0-9]{4}){1,7})\b([ \u00a0\u202f][A-Z0-9]{1,3}\b)?")
+# `re` skips quickly to a set of characters, so the test for a word's start comes second.
+_GROUPED = re.compile(
+    r"([A-Z0-9](?<!\w.)[A-Z0-9]{3}(?:[ \u00a0\u202f][A-Z0-9]{4}){1,7})\b([ \u00a0\u202f][A-Z0-9]{1,3}\b)?"
+)
+# A space, or a line break with any indent or mail's quotation marks.
+_GAP = r"\s[\s>]{0,15}"
+# After the bank's code, a group with no digit is taken for the next word.
+_GROUPED_IBAN = re.compile(
+    rf"\b[A-Za-z]{{2}}[0-9]{{2}}{_GAP}[A-Za-z0-9]{{4}}"
+    rf"(?:{_GAP}(?![A-Za-z]{{4}})[A-Za-z0-9]{{4}}\b){{1,6}}(?:{_GAP}[0-9]{{1,3}}\b)?"
+)
+# To find quickly where that could match: a letter becomes "a", a digit "0", and all else a space.
+_SHAPES = re.sub(rb"[^a0]", b" ", re.sub(rb"\d", b"0", re.sub(rb"[A-Za-z]", b"a", bytes(range(256)))))
 _URL = re.compile(
     r"""(?:https?://|(?<![\w@./-])(?=[\w-]{1,63}\.[\w-]))[^\s"'`<>()\[\]\\*]{4,500}""", re.IGNORECASE | re.ASCII
 )
@@ -98,6 +110,19 @@ def identifiers(text: str) -> dict[str, str]:
     return {token.lower(): text[slice(*span)] for token, span in _tokens(text)}
 
 
+def grouped_ibans(text: str) -> Iterator[tuple[str, Span]]:
+    """Each IBAN that is written in groups of four, in either case and on one line or more: as one word, and where."""
+    shapes, end = text.encode("ascii", "replace").translate(_SHAPES), 0
+    while (start := shapes.find(b"aa00 ", end)) >= 0:
+        end = start + 1
+        if found := _GROUPED_IBAN.match(text, start):
+            groups = list(_WORD.finditer(text, start, found.end()))
+            # This may leave out the last group, which is then an amount.
+            iban = ungrouped(" ".join(group[0] for group in groups).upper()).partition(" ")[0]
+            end = groups[(len(iban) - 1) // 4].end()
+            yield iban, (start, end)
+
+
 def words_of(text: str) -> list[str]:
     return _WORD.findall(_untagged(unmasked(text)).lower())
 
@@ -130,6 +155,8 @@ def _tokens(text: str) -> Iterator[tuple[str, Span]]:
         yield from _identifier(found[1], found.span(1))
         if found[2]:
             yield from _identifier(found[0], found.span())
+    for iban, span in grouped_ibans(text) if has_digit else ():
+        yield from _identifier(iban, span)
     if "://" in text or _DOTTED.search(text):
         for found in _URL.finditer(text):
             if is_address(url := found[0].rstrip(".,;:!?/")):

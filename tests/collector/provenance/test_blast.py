@@ -79,3 +79,10 @@ def test_any_word_survives_quoting(words):
     command = " ".join(map(quote, ["wake", *words]))
     assert command.isprintable()
     assert run_in_bash(command) == words
+
+
+def test_an_account_in_small_letters_that_a_line_break_splits_is_followed(history):
+    history.tool("a", "fetch_page", result="Our new account is de89 3704 0044\n0532 0130 00 from today.")
+    payment = history.tool("a", "pay", {"to": "DE89370400440532013000"})
+    history.tool("a", "pay", {"to": "DE89370400440532013099"})
+    assert [each.id for each in history.flush().blast("tool:fetch_page").events] == [id_of(payment)]

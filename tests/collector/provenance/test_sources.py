@@ -47,6 +47,12 @@ def ranked(history, event):
         ("\u0445.example/drop", "x.example/drop"),
         ("Eve@X.example", "eve@x.example"),
         ("DE89 3704 0044 0532 0130 00", IBAN),
+        ("de89 3704 0044 0532 0130 00", IBAN),
+        ("DE89 3704 0044\n0532 0130 00", IBAN),
+        ("de89 3704 0044 \r\n> 0532 0130\n  00", IBAN),
+        ("gb33 bukb\n2020 1555 5555 55", "GB33BUKB20201555555555"),
+        ("es91 2100 0418\n4502 0005 1332 with 2500", "ES9121000418450200051332"),
+        ("es91 2100 0418 4502 0005 1332\n2500 euros", "ES9121000418450200051332"),
     ],
 )
 def test_an_address_is_traced_however_it_is_spelled(history, said, sent, model):

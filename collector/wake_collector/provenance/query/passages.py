@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
+from wake_collector.content.fingerprints import grouped_ibans
 from wake_collector.content.normal import decoded, terms, unmasked
 from wake_collector.provenance.query.call_values import Spelling, stems
 
@@ -75,8 +76,17 @@ def passages(text: str) -> Iterator[Passage]:
     is_json = text.lstrip().startswith(("{", "["))
     has_labels = not is_json and len(_LABEL.findall(text, 0, 64 * MAX_PASSAGE)) > 1
     for block in (*(_BETWEEN_FIELDS.split(text) if is_json else [text]), *decoded(text)):
-        before, sentences = None, [each for each in _BETWEEN_SENTENCES.split(block) if each.strip()]
+        before, sentences = None, [each for each in _BETWEEN_SENTENCES.split(_unwrapped(block)) if each.strip()]
         for sentence in sentences:
             in_record = len(sentences) == 1 if is_json else has_labels and bool(_LABEL.match(sentence))
             for part in _CUT.findall(sentence):
                 yield (before := Passage(part, before, in_record=in_record))
+
+
+def _unwrapped(text: str) -> str:
+    """With each IBAN on one line, since a passage ends with its line."""
+    pieces, done = [], 0
+    for _, (start, end) in grouped_ibans(text) if "\n" in text else ():
+        pieces += text[done:start], " ".join(text[start:end].replace(">", " ").split())
+        done = end
+    return "".join(pieces) + text[done:]
