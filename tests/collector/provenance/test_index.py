@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -92,6 +93,23 @@ def test_formats(history):
     path.write_bytes(b"not a database" * 100)
     with pytest.raises(IndexUnusable, match=r"Delete .*index to build the index again"):
         history.index.events()
+
+
+def test_an_old_index_is_replaced_although_its_last_reader_removes_its_files_meanwhile(history, monkeypatch):
+    payment = incident(history)
+    history.flush().checkpoint()
+    reader, glob = sqlite3.connect(history.home / "index" / "index.db"), Path.glob
+    reader.execute("PRAGMA user_version = 1")
+
+    def listed_and_then_closed(folder, pattern):
+        found = list(glob(folder, pattern))
+        if folder / "index.db-wal" in found:
+            reader.close()
+            assert not (folder / "index.db-wal").exists()
+        return found
+
+    monkeypatch.setattr(Path, "glob", listed_and_then_closed)
+    assert history.index.why(payment).origins == ["tool:fetch"]
 
 
 def test_commands_that_start_together_while_the_log_grows_all_answer(history):

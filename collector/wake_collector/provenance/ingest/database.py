@@ -193,8 +193,7 @@ def _create(folder: Path) -> None:
         # An index of another format is built again, but still knows which log it followed.
         with closing(sqlite3.connect(folder / FILE, timeout=BUSY_SECONDS)) as old, suppress(sqlite3.DatabaseError):
             followed = old.execute("SELECT origin, log_size, root FROM progress").fetchone() or followed
-    for stale in folder.glob("*.db*"):
-        stale.unlink()
+    _remove(folder, "draft.db*")
     draft = folder / "draft.db"
     draft.touch(mode=0o600)
     with closing(Database(draft)) as database:
@@ -203,4 +202,12 @@ def _create(folder: Path) -> None:
         database.execute("INSERT INTO progress VALUES (0, ?, ?, ?, 0, 0)", followed)
         database.executescript(f"PRAGMA user_version = {FORMAT}; PRAGMA application_id = {_HASHING};")
         database.enable_wal()
+    # The old file stays until now, since a command that found it and then opened nothing would create an empty one.
+    _remove(folder, f"{FILE}-*")
     draft.replace(folder / FILE)
+
+
+def _remove(folder: Path, pattern: str) -> None:
+    for stale in folder.glob(pattern):
+        # SQLite removes the files beside a database when its last reader leaves, and readers take no lock of ours.
+        stale.unlink(missing_ok=True)
