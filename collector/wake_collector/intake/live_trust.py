@@ -16,17 +16,20 @@ class LiveTrust:
         self._public = public
         self._lock = threading.Lock()
         self._files = self._stat_files()
+        self._problem = ""
         self.current = Trust.load(public)
 
     def refresh(self) -> None:
-        """Blocks. A folder that can't be read leaves the trust as it was."""
+        """Blocks. A folder that can't be read leaves the trust as it was, and is tried again at the next call."""
         with self._lock:
             try:
                 if (files := self._stat_files()) != self._files:
-                    self._files = files
-                    self.current = Trust.load(self._public)
+                    self.current, self._files = Trust.load(self._public), files
+                self._problem = ""
             except (OSError, TrustError) as error:
-                _log.error("Keeping the signers and roots that were last read: %s", error)
+                if str(error) != self._problem:
+                    _log.error("Keeping the signers and roots that were last read: %s", error)
+                self._problem = str(error)
 
     def _stat_files(self) -> list[tuple[Path, int, int]]:
         return [(path, (stat := path.stat()).st_mtime_ns, stat.st_size) for path in trust_files(self._public)]

@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from wake_collector.intake.otlp_json import read_json
 from wake_collector.intake.otlp_protobuf import write_request
 from wake_collector.intake.seen import dedup_key
 from wake_collector.record.entry import parse_entry
+from wake_collector.record.trust import publish_signer
 
 SECRET = "ghp_" + "Q" * 36
 NAMES = [events.EVENT_ID, events.KIND, events.CAPTURE, events.SIGNER, events.SIGNATURE, events.CERTIFICATE, events.LATE]
@@ -51,3 +53,18 @@ def test_a_bad_file_in_the_public_folder_leaves_the_trust_as_it_was(site, caplog
     trust.refresh()
     bad.unlink()
     assert (trust.current, "bad.json" in caplog.text) == (before, True)
+
+
+def test_a_file_that_could_not_be_read_at_first_is_read_later_and_reported_once(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError("Too many open files")
+
+    trust = LiveTrust(public := Site(tmp_path).public)
+    publish_signer(public, "proxy", gateway := "spiffe://example.org/second")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_text", refuse)
+        trust.refresh()
+        trust.refresh()
+    assert len(caplog.records) == 1
+    trust.refresh()
+    assert trust.current.may_sign("proxy", gateway, has_svid=True)
