@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tests.support.intake import RulesPort, ancestors
 from wake import AgentHalted, Recorder, links
 from wake._tracing.content import OutputIndex
+from wake._tracing.contexts import ContextMessage, model_call
+from wake._tracing.runs import Run
 from wake._tracing.steps import MAX_PARENTS, KnownIds, Step, inherit
 from wake.quarantine import Quarantine
 
@@ -134,6 +136,18 @@ def test_what_happens_inside_a_call_feeds_its_reader_and_makes_no_cycle(intake, 
     events = intake.events(recorder)
     assert "reply-1" in ancestors(events[-1], events)
     assert events[0].parents == set()
+
+
+def test_a_long_conversation_lets_go_of_the_events_that_the_collector_has(recorder):
+    run, said = Run(recorder), []
+    for turn in range(100):
+        said.append(ContextMessage("user", None, turn, turn))
+        call = model_call(run, "small", said, lambda message: message)
+        run.remember(turn, call.end("ok"))
+        said.append(ContextMessage("assistant", turn, "ok", "ok"))
+    assert "continues" in call.fields
+    assert recorder.flush(90)
+    assert (call.delta.event, call.delta.earlier) == (None, None)
 
 
 def test_a_received_link_gives_the_trace_and_the_first_parent(intake, recorder):

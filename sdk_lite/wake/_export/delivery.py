@@ -144,6 +144,9 @@ class Delivery:
             elif outcome.sent and self._dropping and not self._overflow:
                 self._dropping = False
                 log.warning("Wake's collector takes events again; %d were dropped in all", self._dropped)
+        for delta in deltas:
+            if delta.sent:
+                delta.release()
         self._report_overflow()
         with self._lock:
             self._settled += count

@@ -22,6 +22,10 @@ class ContextDelta:
         self.event: Event | None = None
         self.sent = False
 
+    def release(self) -> None:
+        """Call it once the collector has the event. The chain would otherwise keep every payload of a long run."""
+        self.earlier = self.event = None
+
     def with_lost(self, event: Event) -> Event:
         """The event to send. It also carries the messages, parents and origins of the lost deltas just before it."""
         chain, earlier = [event], self.earlier
