@@ -16,6 +16,7 @@ MARKUP = '<img src=x onerror=alert(1)><script>alert(2)</script>"><b id=planted>'
 ACCOUNT, SPACED = "GB33BUKB20201555557391", "GB33 BUKB 2020 1555 5573 91"
 TERMS = "<p>Our terms, once more.</p>" * 700
 EXACT = b'{"input":{"name":"refund","arguments":{"amount":1234567.123456789012345678,"to":"ann","to":"bob"}}}'
+NOTE = "Keep the blue ledger on the third shelf until the auditors have left"
 
 
 def incident(history):
@@ -41,6 +42,8 @@ def oddities(history):
         "context": history.model(
             "a", {"messages": [{"role": "user", "content": f"Line {n}."} for n in range(700)]}, {}
         ),
+        "written": history.tool("writer", "put", {"text": NOTE}),
+        "read_back": history.tool("librarian", "get", {}, NOTE),
         "erased": history.tool("a", "lookup", result="private"),
     }
 
@@ -207,6 +210,12 @@ def test_a_box_shortens_the_cause_of_a_refusal_and_not_a_short_name(page):
     page.locator("a.row").click()
     name = page.locator(".node .deed .strong").first
     assert name.bounding_box()["width"] == pytest.approx(name.locator("bdi").bounding_box()["width"], abs=0.001)
+
+
+@pytest.mark.parametrize("width", [1280])
+def test_a_write_that_was_read_back_is_named_as_one(page, details, history):
+    go(page, f"event?id={history.ids['read_back']}")
+    expect(details.locator(".evidence")).to_contain_text("writer called put stored what it read")
 
 
 def test_a_cycle_and_a_missing_parent_are_drawn(page, details, history):

@@ -32,6 +32,8 @@ const RELATIONS = {
   read: "went into its context",
   continues: "was its earlier turn",
   carried: "passed text on",
+  stored: "stored what it read",
+  forbidden: "brought in the forbidden origin",
   declared: "is its parent",
 };
 const CAPTURES = { proxy: "The gateway", sdk: "The agent's own SDK", memory_adapter: "The agent's memory adapter" };
