@@ -93,6 +93,19 @@ def test_a_halt_that_covers_nobody_is_amber_and_its_notes_keep_their_case(page, 
         press(dialog, "Done")
 
 
+@pytest.mark.parametrize("width", [1280])
+def test_findings_says_that_a_halt_held_only_if_it_refused_a_call(page, dialog, stack):
+    call(stack, "cashier")
+    mistyped, meant = (stack.control("halt", agents=[name], force=True)["id"] for name in ("cashire", "cashier"))
+    call(stack, "cashier")
+    stack.flush()
+    go(page, "findings")
+    held = page.locator(".order", has_text=meant).locator(".pill.good")
+    wait_for(lambda: press(page, "Audit now") or page.wait_for_timeout(300) or held.count(), "the audit")
+    expect(held).to_have_text("Held")
+    expect(page.locator(".order", has_text=mistyped).locator(".pill.warn")).to_have_text("Refused no call")
+
+
 def test_only_commas_separate_names(page, dialog, stack):
     call(stack, "Support Bot")
     call(stack, "intern")
@@ -224,6 +237,18 @@ def test_a_check_clears_only_the_events_that_it_read(page):
     read = 40
     shows(page, page.locator(".empty"), "read 40 of the log's 49 events")
     expect(page.locator(".empty h3")).to_have_text("No findings so far")
+
+
+@pytest.mark.parametrize("width", [1280])
+def test_a_halt_that_another_brake_never_had_or_that_cannot_be_checked_did_not_hold(page):
+    halt = {"event": "@0", "from_ns": 0, "confirmed": True, "refused": 1, "agents": ["a"]}
+    halts = [halt | {"id": "halt-1", "elsewhere": 2}, halt | {"id": "halt-2", "agents": []}]
+    report = {"events": 9, "findings": [], "halts": halts, "traced": 0, "actions": 0, "traced_share": None}
+    audit = {"running": False, "last": {"report": report, "findings": 0, "finished": 0}}
+    page.route(re.compile(r"/api/log\b"), lambda route: route.fulfill(json=route.fetch().json() | {"audit": audit}))
+    go(page, "findings")
+    expect(page.locator(".order .pill.warn")).to_have_text(["Scope unknown", "2 calls passed another brake"])
+    expect(page.locator(".tile", has_text="Halts that held").locator("b")).to_have_text("0")
 
 
 # Last, since it ruins the stack.

@@ -125,7 +125,7 @@ def _halt_line(halt: HaltCheck) -> Line:
         (halt.id, "strong"),
         (f" on {scope}, {period}: ", ""),
         ("" if halt.confirmed else "not confirmed, and ", ""),
-        (verdict, "alarm" if passed or halt.unsettled else "good"),
+        (verdict, "alarm" if passed or halt.unsettled else "good" if halt.refused else ""),
         (f", {halt.refused:,} refused", ""),
         (f"; {counted(halt.elsewhere, 'call')} in its scope passed another brake" if halt.elsewhere else "", "alarm"),
     ]

@@ -120,6 +120,7 @@ function finding({ check, message, at_ns, events }) {
 }
 
 function halt(each) {
+  const { tone, words, advice } = verdict(each);
   const period = [clock(each.from_ns / 1e9), each.until_ns ? [" to ", clock(each.until_ns / 1e9)] : " until now"];
   return h(
     "article.order",
@@ -128,6 +129,7 @@ function halt(each) {
     h(
       ".words",
       scopeChips(scopeOf(each)),
+      advice && h("p", advice),
       h(
         "p.byline",
         h("a", { href: link("event", { id: each.event }) }, h("code", each.id)),
@@ -136,18 +138,25 @@ function halt(each) {
         !each.confirmed && h("span", "not confirmed"),
       ),
     ),
-    verdict(each),
+    pill(tone, words),
   );
 }
 
-function held({ confirmed, passed, passed_unconfirmed, unsettled }) {
-  return confirmed && !(passed || passed_unconfirmed || unsettled);
-}
+const held = (each) => verdict(each).tone === "good";
 
-function verdict({ confirmed, passed, passed_unconfirmed, unsettled }) {
+/** A halt has held only if it was put to the test: one of a mistyped name lets no covered call pass either. */
+function verdict(each) {
+  const { confirmed, passed, passed_unconfirmed, unsettled, elsewhere, refused, fleet } = each;
+  const say = (tone, words, advice) => ({ tone, words, advice });
   if (passed || passed_unconfirmed) {
-    return pill(passed ? "bad" : "warn", `${counted(passed + passed_unconfirmed, "call")} passed`);
+    return say(passed ? "bad" : "warn", `${counted(passed + passed_unconfirmed, "call")} passed`);
   }
-  if (!confirmed) return pill("warn", "Not confirmed");
-  return unsettled ? pill("warn", `${counted(unsettled, "call")} too new to judge`) : pill("good", "Held");
+  if (!confirmed) return say("warn", "Not confirmed");
+  if (unsettled) return say("warn", `${counted(unsettled, "call")} too new to judge`);
+  if (elsewhere) return say("warn", `${counted(elsewhere, "call")} passed another brake`);
+  if (!scopeOf(each).length) return say("warn", "Scope unknown", "What it covered is erased or lost.");
+  if (refused) return say("good", "Held");
+  if (fleet) return say("", "Refused no call");
+  const advice = "Check the spelling, unless what it names was idle, frozen or stopped by its SDK.";
+  return say("warn", "Refused no call", advice);
 }
