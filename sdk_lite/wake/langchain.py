@@ -21,8 +21,7 @@ from wake import stop
 from wake._tracing import contexts, scope
 from wake._tracing.contexts import ASSISTANT, TOOL, ContextMessage
 from wake._tracing.payloads import to_json
-from wake._tracing.runs import USER, Call, Run, tool_origin
-from wake._tracing.traces import Received
+from wake._tracing.runs import USER, Call, Run, Scope, tool_origin
 from wake.quarantine import Quarantine
 from wake.recorder import Adapter, Recorder, shielded
 
@@ -185,7 +184,7 @@ class WakeCallbackHandler(Adapter, BaseCallbackHandler):
         if _LOSES_CONTEXT and asyncio._get_running_loop():
             _trail.set((*_open_trail(), (self, run_id)))
 
-    def _within(self, parent_id: UUID | None) -> Run | Call | Received | None:
+    def _within(self, parent_id: UUID | None) -> Scope | None:
         return scope.innermost(self._scopes.get(parent_id) if parent_id else None, scope.current())
 
     def _run_for(self, run_id: UUID, parent_id: UUID | None) -> Run:
@@ -195,7 +194,7 @@ class WakeCallbackHandler(Adapter, BaseCallbackHandler):
             self._own_runs[run_id] = run
         return run
 
-    def _run_in(self, within: Run | Call | Received | None) -> Run:
+    def _run_in(self, within: Scope | None) -> Run:
         return within if isinstance(within, Run) and within.recorder is self.recorder else self.start(within)
 
     def _open(self, run_id: UUID, call: Call, about: dict[str, Any]) -> None:

@@ -14,10 +14,9 @@ from wake._export.deltas import ContextDelta
 from wake._export.endpoint import HttpEndpoint
 from wake._export.tokens import Token
 from wake._export.upload import Upload
-from wake._tracing.runs import USER, Call, Run
+from wake._tracing.runs import USER, Call, Run, Scope
 from wake._tracing.scope import current, inside
 from wake._tracing.steps import KnownIds
-from wake._tracing.traces import Received
 from wake.quarantine import Quarantine
 from wake.schema import events
 from wake.schema.events import Event, new_span_id
@@ -115,9 +114,7 @@ class Adapter:
         self.quarantine = quarantine or recorder.quarantine
         recorder.attach(self.quarantine)
 
-    def start(
-        self, within: Run | Call | Received | None, agent: str | None = None, instance_id: str | None = None
-    ) -> Run:
+    def start(self, within: Scope | None, agent: str | None = None, instance_id: str | None = None) -> Run:
         run = Run(self.recorder, within, agent, instance_id)
         if self.quarantine:
             self.quarantine.watch(run.agent)

@@ -21,7 +21,7 @@ from wake_collector.erasure.survey import Plan, Survey
 from wake_collector.errors import WakeError
 from wake_collector.log.reader import LogReader
 from wake_collector.log.storage import open_storage
-from wake_collector.provenance.follow import Progress
+from wake_collector.progress import Progress
 from wake_collector.provenance.index import Index
 from wake_collector.record.parts import references_in
 from wake_collector.record.trust import Trust

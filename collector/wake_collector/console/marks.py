@@ -7,12 +7,12 @@ from functools import lru_cache
 from itertools import accumulate, islice
 from typing import NamedTuple
 
+from wake_collector.content.normal import Span
 from wake_collector.content.text import flatten
 from wake_collector.provenance.folding import fold
 
 MAX_MARKS = 200
 
-type Span = tuple[int, int]
 
 # Where it can, a piece ends at a space, which splits no escape and no letter from its accent.
 _PIECE = re.compile(r".{1,900}\S{0,100}", re.DOTALL)
@@ -64,7 +64,7 @@ class _FoldedText:
         self._pieces = _PIECE.findall(text)
         folded = list(map(_read, self._pieces))
         self._folded, self._starts = b"".join(folded), [0, *accumulate(map(len, folded))]
-        self._units = [0, *accumulate(map(len if text.isascii() else _units, self._pieces))]
+        self._units = [0, *accumulate(map(len if text.isascii() else utf16_length, self._pieces))]
 
     def find(self, needle: bytes) -> Iterator[Span]:
         end = 0
@@ -77,12 +77,14 @@ class _FoldedText:
         piece = self._pieces[at]
         cuts = [0, *accumulate(map(len, _CHARACTER.findall(piece)))]
         end = bisect_right(cuts, offset - self._starts[at], key=lambda cut: len(_read(piece[:cut])))
-        return self._units[at] + _units(piece[: cuts[end - 1]]), self._units[at] + _units(piece[: cuts[end]])
+        return self._units[at] + utf16_length(piece[: cuts[end - 1]]), self._units[at] + utf16_length(
+            piece[: cuts[end]]
+        )
 
 
 def _read(text: str) -> bytes:
     return fold(flatten(re.sub(_TAG, "", text) if "<" in text else text))
 
 
-def _units(text: str) -> int:
+def utf16_length(text: str) -> int:
     return len(text.encode("utf-16-le", "surrogatepass")) // 2

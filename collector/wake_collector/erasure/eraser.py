@@ -20,7 +20,7 @@ from wake_collector.keys import collector_signer, log_signer
 from wake_collector.log.interfaces import Storage
 from wake_collector.log.reader import LogReader
 from wake_collector.record.entry import Entry, parse_entry
-from wake_collector.record.erasure import erasure_entries
+from wake_collector.record.erasure import ERASURE_KIND, erasure_entries
 from wake_collector.record.signing import CLOCK_SKEW_NS
 from wake_collector.record.trust import Trust
 from wake_collector.redaction.redactor import redact_text
@@ -162,7 +162,7 @@ class Eraser:
         for _, data in reader.entries(reader.checkpoint(), bookmark.swept):
             if self._stopping.is_set():
                 raise Interrupted("the collector is stopping")
-            if events.ERASURE_ENTRIES.encode() in data:
+            if ERASURE_KIND in data:
                 entry = parse_entry(data)
                 if entry.valid and entry.attributes.get(events.KIND) == events.ERASURE:
                     newest = max(newest, entry.received_ns)

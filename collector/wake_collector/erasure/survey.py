@@ -1,6 +1,6 @@
 """Works out what an erasure would remove and what it would leave. It only reads the log."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 
 import msgspec
@@ -13,6 +13,7 @@ from wake_collector.erasure.selection import Selection
 from wake_collector.log.errors import PayloadDamaged
 from wake_collector.log.interfaces import Storage
 from wake_collector.log.reader import LogReader
+from wake_collector.progress import Progress
 from wake_collector.record.entry import Entry
 from wake_collector.record.erasure import Erasures
 from wake_collector.record.parts import Reference, references_in
@@ -66,7 +67,7 @@ class Survey:
             # A file that was changed may still hold the text.
             return self._storage.read(error.file or "", 1 << 30)
 
-    def plan(self, progress: Callable[[str, int, int], None]) -> Plan:
+    def plan(self, progress: Progress) -> Plan:
         # Files are listed first, so that those of an event which is logged meanwhile don't look like orphans.
         files = {each.digest: each.size for each in self._storage.payload_files()}
         plan, chosen, others, erasures = self._select(0, progress)
@@ -100,9 +101,9 @@ class Survey:
         return set(Walk(self._reader, is_strict=False).files(roots))
 
     def _select(
-        self, start: int, progress: Callable[[str, int, int], None]
+        self, start: int, progress: Progress
     ) -> tuple[Plan, list[Reference], list[tuple[int, Reference]], Erasures]:
-        """With what the selected events name, and what the unerased rest do."""
+        """Also gives the files that the selected events name, and those that each other unerased event names."""
         checkpoint, erasures = self._reader.checkpoint(), Erasures(self._trust, start)
         erasures.catch_up(self._reader, checkpoint)
         plan, chosen, others = Plan(checkpoint.size), list[Reference](), list[tuple[int, Reference]]()
@@ -119,8 +120,8 @@ class Survey:
                 continue
             is_selected = is_named or self._holds_text(entry)
             if is_selected and is_erasable(entry):
-                texts = (string(attributes.get(key)) for key in (events.EVENT_ID, events.KIND, events.AGENT))
-                plan.events.append(Found(index, next(texts), next(texts), next(texts), entry.received_ns))
+                id, kind, agent = (string(attributes.get(key)) for key in (events.EVENT_ID, events.KIND, events.AGENT))
+                plan.events.append(Found(index, id, kind, agent, entry.received_ns))
                 chosen += roots_of(entry)
                 continue
             roots = roots_of(entry)

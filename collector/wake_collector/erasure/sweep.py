@@ -1,7 +1,6 @@
 """One round of mark and sweep: a file goes only when no unerased event needs it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from threading import Event
 from typing import Self
@@ -69,7 +68,7 @@ class Sweep:
         """It holds once the chosen entries are erased and their files deleted."""
         self._storage, self._reader, self._stopping = storage, reader, stopping
         self._needed = Walk(reader, is_strict=True)
-        self._marked = bookmark.start
+        self._marked = 0
 
     def choose(self, trust: Trust, wants: Callable[[int, Entry], bool], before: float, spare: Iterable[str]) -> None:
         """Of the files that no entry ever named, only those stored `before` that Unix time may go."""
@@ -107,7 +106,7 @@ class Sweep:
         """Call it only once the erasure events are durable, and while nothing can be appended."""
         self.mark()
         step = FOLDER_STEP_FILES if self._storage.concurrency == 1 else BUCKET_STEP_FILES
-        sizes = dict(self.unneeded.popitem() for _ in list(islice(self.unneeded, step)))
+        sizes = dict(self.unneeded.popitem() for _ in range(min(step, len(self.unneeded))))
         try:
             self._storage.delete_payloads(list(sizes))
         except PayloadsLocked as error:

@@ -15,7 +15,7 @@ from wake_collector.record import gateway_auth
 from wake_collector.record.certificates import Untrusted
 
 type Authenticate = Callable[[web.Request], Awaitable[str]]
-"""Gives the name of the agent that a request proves to come from, or raises Refusal."""
+"""Gives the name of the agent that a request proves to come from, or raises RequestRefused."""
 
 
 class RequestRefused(WakeError):

@@ -1,10 +1,11 @@
 """Writes many payload files for the price of two syncs."""
 
-import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+
+from wake_collector.durable import open_folder
 
 MAX_SYNCED_SINGLY = 4
 """Syncing the file system also waits for other programs' writes, which is not worth it for so few files."""
@@ -22,7 +23,7 @@ def place_durably(files: Mapping[str, bytes], drafts: Path, folder: Path) -> Non
     A rename costs nearly as much as a small file, so in a large batch the new files are written in place. A crash may
     leave those torn. No entry names them yet, whoever reads one checks its digest, and the sender's retry replaces it.
     """
-    with _opened(drafts) as source, _opened(folder) as target:
+    with open_folder(drafts) as source, open_folder(folder) as target:
         if _syncfs is None or len(files) <= MAX_SYNCED_SINGLY:
             drafted = list(files)
             for name, content in files.items():
@@ -46,7 +47,7 @@ def place_durably(files: Mapping[str, bytes], drafts: Path, folder: Path) -> Non
 def sync_interrupted(drafts: Path) -> None:
     """A writer that was killed may have left files that read as whole, and are not yet durable."""
     if (drafts / _UNSYNCED).exists():
-        with _opened(drafts) as descriptor:
+        with open_folder(drafts) as descriptor:
             _sync_file_system(descriptor)
 
 
@@ -65,12 +66,3 @@ def _write(name: str, content: bytes, folder: int, *, sync: bool = False) -> Non
 def _sync_file_system(descriptor: int) -> None:
     if _syncfs and _syncfs(descriptor):
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
-
-
-@contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

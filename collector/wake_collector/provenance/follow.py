@@ -10,6 +10,7 @@ import msgspec
 from wake.schema import events
 from wake_collector.log.checkpoint import Checkpoint
 from wake_collector.log.reader import LogReader
+from wake_collector.progress import Progress
 from wake_collector.provenance.derive.steps import KINDS, SKEW_NS, GatewayStep, StepStore, scope_of
 from wake_collector.provenance.ingest.database import LogReplaced, transaction
 from wake_collector.provenance.ingest.entries import PAYLOAD_LOST, Described, describe
@@ -27,8 +28,6 @@ _PLACEHOLDER = re.compile(r"\[redacted (\w+) sha256:([0-9a-f]{12})")
 _TEXT_IS_GONE = """EXISTS (
     SELECT 1 FROM events WHERE events.position = {} AND erasure IS NOT NULL AND events.position NOT IN erasing
 )"""
-
-type Progress = Callable[[str, int, int], None]
 
 
 class Backlog(msgspec.Struct, frozen=True):

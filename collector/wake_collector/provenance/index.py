@@ -20,10 +20,11 @@ from wake_collector.log.interfaces import Storage
 from wake_collector.log.reader import LogReader, NoLog
 from wake_collector.log.storage import open_storage
 from wake_collector.log.tiles import WIDTH
+from wake_collector.progress import Progress
 from wake_collector.provenance.audit.checks import Audit, audit, audited_entries
 from wake_collector.provenance.derive.edges import derive, pending
 from wake_collector.provenance.derive.steps import StepStore
-from wake_collector.provenance.follow import Backlog, Progress, check_continues, follow, indexed
+from wake_collector.provenance.follow import Backlog, check_continues, follow, indexed
 from wake_collector.provenance.ingest import indexed_events
 from wake_collector.provenance.ingest.damage import Damage, find_damage
 from wake_collector.provenance.ingest.database import (
@@ -52,6 +53,7 @@ from wake_collector.verification.report import MAX_LISTED
 EVERYTHING = Filter()
 POLL_SECONDS = 0.2
 SCANNED_AT_ONCE = 512
+CACHED_BUNDLES = 8
 
 _CHECKING = "Checking the log"
 _WAITING = "Waiting for another command to index the log"
@@ -145,15 +147,11 @@ class Index:
     ) -> Iterator[tuple[FullEvent, bytes | None]]:
         """Each record, with its payload's bytes beside it. Unless `whole`, a payload in parts is its signed list."""
         reader = self._reader()
-        checkpoint = reader.checkpoint()
+        entry_at = _entry_reader(reader)
         payloads, erased = PayloadReader(reader), self._erased_since(min((each.index for each in found), default=0))
         read = payloads.whole if whole else payloads.stored
-        bundle: dict[int, bytes] = {}
         for event in found:
-            if event.index not in bundle:
-                first = event.index - event.index % WIDTH
-                bundle = dict(reader.entries(checkpoint, first, first + WIDTH))
-            record, payload = _record(event, bundle.get(event.index, b""), read, erased)
+            record, payload = _record(event, entry_at(event.index), read, erased)
             if record.payload_problem and record.valid:
                 self._on_lost(record.payload_problem)
             yield record, payload
@@ -161,11 +159,10 @@ class Index:
     def payload_reader(self) -> Callable[[IndexedEvent], bytes | None]:
         """Gives an event's payload as it was logged, or None if it is gone. It is quickest in the log's order."""
         reader = self._reader()
-        checkpoint, payloads = reader.checkpoint(), PayloadReader(reader)
-        bundle = lru_cache(8)(lambda first: dict(reader.entries(checkpoint, first, first + WIDTH)))
+        entry_at, payloads = _entry_reader(reader), PayloadReader(reader)
 
         def read(event: IndexedEvent) -> bytes | None:
-            data = bundle(event.index - event.index % WIDTH).get(event.index, b"")
+            data = entry_at(event.index)
             try:
                 return None if event.erased else payloads.whole(read_entry(data)[0])
             except UNREADABLE_PAYLOAD:
@@ -335,6 +332,13 @@ class Index:
 
         earlier = earlier_checkpoints(self._storage, load_log_key(self._public), self._anchor)
         return required_checkpoint(reader, self._storage, had_one=bool(earlier))
+
+
+def _entry_reader(reader: LogReader) -> Callable[[int], bytes]:
+    """Gives the entry at an index, which is empty past the log's present end."""
+    checkpoint = reader.checkpoint()
+    bundle = lru_cache(CACHED_BUNDLES)(lambda first: dict(reader.entries(checkpoint, first, first + WIDTH)))
+    return lambda index: bundle(index - index % WIDTH).get(index, b"")
 
 
 def _listing(database: sqlite3.Connection, wanted: Filter, limit: int) -> list[IndexedEvent]:

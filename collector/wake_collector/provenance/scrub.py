@@ -4,11 +4,12 @@
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
 from wake.schema import events
+from wake_collector.progress import Progress
 from wake_collector.provenance.derive.edges import derive
 from wake_collector.provenance.derive.steps import StepStore
 from wake_collector.provenance.ingest.database import BUSY_SECONDS, transaction
@@ -59,7 +60,7 @@ def remaining(database: sqlite3.Connection) -> int:
     return int(database.execute("SELECT scrub FROM progress").fetchone()[0])
 
 
-def scrub(database: sqlite3.Connection, progress: Callable[[str, int, int], None], patience: float) -> None:
+def scrub(database: sqlite3.Connection, progress: Progress, patience: float) -> None:
     """Needs the index's lock. The last step remains if a reader keeps an older view for over `patience` seconds."""
     if remaining(database) == DELETE:
         derive(StepStore(database), progress)

@@ -9,7 +9,7 @@ import msgspec
 
 from wake_collector.log.errors import PayloadDamaged
 from wake_collector.log.reader import LogReader
-from wake_collector.record.parts import MAX_DEPTH, PartsError, Reference, Upload, check_extent, pieces_of
+from wake_collector.record.parts import MAX_DEPTH, NestedTooDeep, PartsError, Reference, Upload, check_extent, pieces_of
 
 MAX_REMEMBERED_FILES = 200_000
 """About 60 MB."""
@@ -129,7 +129,7 @@ class CompletenessChecker:
     def _measure(self, piece: Reference | _Extent | _List | Fault, found: _Found, depth: int) -> _Extent | Fault:
         file = found.get(piece) if isinstance(piece, Reference) else piece
         if file is None or (isinstance(file, _List) and not depth):
-            raise PartsError(f"a payload's lists are nested more than {MAX_DEPTH} deep")
+            raise NestedTooDeep
         if not isinstance(file, _List):
             return file
         named = [self._measure(each, found, depth - 1) for each in file.references]

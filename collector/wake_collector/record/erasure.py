@@ -30,8 +30,8 @@ MAX_RANGES = 1500
 MAX_TEXT_CHARACTERS = 1000
 
 _RANGE = re.compile(r"([0-9]{1,19})(?:-([0-9]{1,19}))?")
-# Signed bytes are canonical, so a search for these finds every candidate without parsing the rest.
-_NEEDLE = encode_json({events.KIND: events.ERASURE})[1:-1]
+ERASURE_KIND = encode_json({events.KIND: events.ERASURE})[1:-1]
+"""Signed bytes are canonical, so a search for these finds every erasure event without parsing the other entries."""
 
 
 class Erasure(msgspec.Struct, frozen=True):
@@ -86,12 +86,6 @@ class Erasures:
     def __contains__(self, index: int) -> bool:
         return self.get(index) is not None
 
-    def __iter__(self) -> Iterator[int]:
-        return (index for run, _ in self._runs for index in run)
-
-    def __len__(self) -> int:
-        return sum(len(run) for run, _ in self._runs)
-
     def get(self, index: int) -> Erasure | None:
         """The first erasure event that named the entry."""
         place = self._place(index)
@@ -124,7 +118,7 @@ class Erasures:
                 continue
             for index, data in entries:
                 try:
-                    if _NEEDLE in data:
+                    if ERASURE_KIND in data:
                         self.add(index, parse_entry(data))
                 except EntryError:
                     continue

@@ -29,6 +29,13 @@ class PartsError(WakeError):
     """A list that is malformed, nested too deeply, or not of the size that its event gives."""
 
 
+class NestedTooDeep(PartsError):
+    """A payload's lists are nested more than MAX_DEPTH deep."""
+
+    def __init__(self) -> None:
+        super().__init__(f"a payload's lists are nested more than {MAX_DEPTH} deep")
+
+
 class Reference(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     """A piece that names a file. Exactly one of its fields is set."""
 
@@ -95,7 +102,7 @@ def whole_size(attributes: Mapping[str, Any]) -> int:
 def check_extent(size: int, found: int, steps: int, depth: int) -> None:
     """Raises unless a list that has `found` bytes, in so many pieces and levels, may stand for `size` bytes."""
     if depth > MAX_DEPTH:
-        raise PartsError(f"a payload's lists are nested more than {MAX_DEPTH} deep")
+        raise NestedTooDeep
     if found != size or steps > _max_steps(size):
         raise PartsError(f"a payload's parts don't add up to its {size:,} bytes")
 
@@ -118,7 +125,7 @@ def _max_steps(size: int) -> int:
 
 def _expand(listed: bytes, read: Callable[[str], bytes], depth: int) -> Iterator[bytes]:
     if not depth:
-        raise PartsError(f"a payload's lists are nested more than {MAX_DEPTH} deep")
+        raise NestedTooDeep
     yield b""
     for piece in pieces_of(listed):
         if isinstance(piece, str):

@@ -24,8 +24,9 @@ class ThreadOwner(Protocol):
 _owners: weakref.WeakSet[ThreadOwner] = weakref.WeakSet()
 _has_finalizer = False
 
-# Guards the indexes of earlier steps. A fork waits for it, so that the child never finds one half changed or locked.
-index_lock = threading.RLock()
+# Guards the tables that threads share: of earlier steps, sessions and writers. A fork waits for it, so that the child
+# never finds one half changed or locked.
+state_lock = threading.RLock()
 
 
 def register(owner: ThreadOwner) -> None:
@@ -41,7 +42,7 @@ def register(owner: ThreadOwner) -> None:
 def _forked() -> None:
     global _has_finalizer
     _has_finalizer = False
-    index_lock.release()
+    state_lock.release()
     for owner in list(_owners):
         owner.forked()
 
@@ -54,4 +55,4 @@ def _exiting() -> None:
 
 atexit.register(_exiting)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=index_lock.acquire, after_in_parent=index_lock.release, after_in_child=_forked)
+    os.register_at_fork(before=state_lock.acquire, after_in_parent=state_lock.release, after_in_child=_forked)

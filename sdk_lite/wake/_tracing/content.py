@@ -11,7 +11,7 @@ from collections import OrderedDict
 from itertools import filterfalse, islice, pairwise
 from typing import Any, Final
 
-from wake._export.process import index_lock
+from wake._export.process import state_lock
 from wake._tracing.payloads import plain
 from wake._tracing.steps import Place, Step
 
@@ -72,7 +72,7 @@ class OutputIndex:
                 continue
             # Its start stands for a huge output, which would otherwise push out all the rest.
             text = text[:MAX_TEXT_CHARACTERS]
-            with index_lock:
+            with state_lock:
                 if steps := self._steps.get(text):
                     steps[step.place] = step
                     self._steps.move_to_end(text)
@@ -93,7 +93,7 @@ class OutputIndex:
         if "\\" in whole:
             # An output that was put in a prompt as JSON, or by repr.
             whole += "\0" + _ESCAPE.sub(_unescape, whole)
-        with index_lock:
+        with state_lock:
             while len(self._unfiled) > RECENT_TEXTS:
                 self._file(self._unfiled.popitem(last=False)[0])
             candidates = list(self._unfiled)
@@ -107,7 +107,7 @@ class OutputIndex:
         longest = texts[0] if len(texts) == 1 else max(texts, key=len, default="")
         if len(longest) < MIN_ARGUMENT_CHARACTERS and sum(map(len, texts)) < MIN_ARGUMENT_CHARACTERS:
             return []
-        with index_lock:
+        with state_lock:
             for output in islice(reversed(self._steps), RECENT_TEXTS):
                 if longest in output and all(map(output.__contains__, texts)):
                     steps = self._visible(output, place)

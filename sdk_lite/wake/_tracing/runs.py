@@ -25,7 +25,7 @@ MAX_NAME_CHARACTERS: Final = 1024
 _ACTS: Final = (events.MODEL_CALL, events.TOOL_CALL)
 _TOKEN_COUNTS: Final = {"input_tokens": events.INPUT_TOKENS, "output_tokens": events.OUTPUT_TOKENS}
 
-entered: ContextVar[Run | Call | Received | None] = ContextVar("wake.scope", default=None)
+entered: ContextVar[Scope | None] = ContextVar("wake.scope", default=None)
 
 
 class EventSink(Protocol):
@@ -55,7 +55,7 @@ class Run:
     def __init__(
         self,
         recorder: EventSink,
-        within: Run | Call | Received | None = None,
+        within: Scope | None = None,
         agent: str | None = None,
         instance_id: str | None = None,
     ) -> None:
@@ -354,6 +354,10 @@ class Call:
             self.end(self.output)
         else:
             self.fail(error)
+
+
+Scope = Run | Call | Received
+"""What running code can be inside of: a run, a call, or the handling of a received message."""
 
 
 def loggable(name: object) -> str:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from wake._tracing.runs import Call, Run, entered
-from wake._tracing.traces import Received
+from wake._tracing.runs import Call, Run, Scope, entered
 
-S = TypeVar("S", bound=Run | Call | Received)
-T = TypeVar("T", bound=Run | Call | Received)
+S = TypeVar("S", bound=Scope)
+T = TypeVar("T", bound=Scope)
 
 
 # A framework calls its hooks in other contexts than the code that they are about, so its adapter can't set `entered`.
@@ -16,7 +15,7 @@ T = TypeVar("T", bound=Run | Call | Received)
 locators: list[Callable[[], Run | Call | None]] = []
 
 
-def current() -> Run | Call | Received | None:
+def current() -> Scope | None:
     found = entered.get()
     for locate in locators:
         if located := locate():
@@ -25,7 +24,7 @@ def current() -> Run | Call | Received | None:
 
 
 @contextmanager
-def inside(scope: Run | Call | Received) -> Iterator[None]:
+def inside(scope: Scope) -> Iterator[None]:
     outer = entered.get()
     entered.set(scope)
     try:

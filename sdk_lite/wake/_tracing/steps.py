@@ -8,7 +8,7 @@ from typing import Final
 
 import msgspec
 
-from wake._export.process import index_lock
+from wake._export.process import state_lock
 from wake.schema.events import MAX_PARENTS
 
 PRUNE_ABOVE_PARENTS: Final = 64
@@ -42,7 +42,7 @@ class Step(msgspec.Struct, eq=False):
     def add_returned(self, step: Step) -> None:
         """Adds to `returned`. Only the newest of a chain is kept, since the rest are its ancestors."""
         if step.id != self.id:
-            with index_lock:
+            with state_lock:
                 kept = [other for other in self.returned if other.id != step.id and other.id not in step.parents]
                 self.returned = (*kept[1 - MAX_PARENTS :], step, *step.returned)
 
@@ -90,7 +90,7 @@ class KnownIds:
         self._steps: OrderedDict[tuple[Place | None, Hashable], Step | None] = OrderedDict()
 
     def remember(self, place: Place, key: Hashable, step: Step) -> None:
-        with index_lock:
+        with state_lock:
             steps = self._steps
             steps[place, key] = step
             anywhere = steps.setdefault((None, key), step)

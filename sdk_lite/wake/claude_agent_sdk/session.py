@@ -5,17 +5,14 @@ from typing import Any, Final
 
 from claude_agent_sdk import AssistantMessage, ResultMessage, SystemMessage, ToolResultBlock, ToolUseBlock, UserMessage
 
-from wake._tracing.runs import MAX_NAME_CHARACTERS, USER, Call, Run
+from wake._tracing.runs import MAX_NAME_CHARACTERS, USER, Run, Scope
 from wake._tracing.scope import current
-from wake._tracing.traces import Received
 from wake.claude_agent_sdk.conversation import Conversation
 from wake.claude_agent_sdk.uses import DEFAULT_SUBAGENT, AnyInstance, ToolUse
 from wake.recorder import Adapter
 
 MAX_OPEN_USES: Final = 4096
 SEND_MESSAGE: Final = "SendMessage"
-
-Scope = Run | Call | Received | None
 
 
 class Session:
@@ -41,7 +38,7 @@ class Session:
     def busy(self) -> bool:
         return bool(self.readers or self._working) or not all(use.call.ended for use in list(self.uses.values()))
 
-    def begin(self, within: Scope, prompt: object) -> None:
+    def begin(self, within: Scope | None, prompt: object) -> None:
         """A stream begins. Unless it is read inside some other run, it goes on in the last one's trace."""
         run = self._adapter.start(within)
         if within is None:

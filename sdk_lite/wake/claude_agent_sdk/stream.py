@@ -9,8 +9,9 @@ from typing import Final
 
 from claude_agent_sdk import ResultMessage, SystemMessage
 
-from wake._export.process import index_lock
-from wake.claude_agent_sdk.session import Scope, Session
+from wake._export.process import state_lock
+from wake._tracing.runs import Scope
+from wake.claude_agent_sdk.session import Session
 from wake.claude_agent_sdk.uses import ToolUse
 from wake.recorder import Adapter
 from wake.schema.events import new_span_id
@@ -28,7 +29,7 @@ class SessionTable:
         self._by_id: OrderedDict[str, Session] = OrderedDict()
 
     def get(self, id: str) -> Session:
-        with index_lock:
+        with state_lock:
             sessions = self._by_id
             if id not in sessions:
                 if len(sessions) >= MAX_SESSIONS:
@@ -41,7 +42,7 @@ class SessionTable:
 
     def waiting(self, wanted: Callable[[ToolUse], bool]) -> list[tuple[Session, ToolUse]]:
         """The wanted tool uses that have yet to run, in every session."""
-        with index_lock:
+        with state_lock:
             sessions = [session for session in self._by_id.values() if session.uses]
         uses = ((session, use) for session in sessions for use in list(session.uses.values()))
         return [(session, use) for session, use in uses if not (use.running or use.call.ended) and wanted(use)]
@@ -50,7 +51,7 @@ class SessionTable:
 class Stream:
     """The messages of one query, or of one turn of a client."""
 
-    def __init__(self, sessions: SessionTable, within: Scope, prompt: object) -> None:
+    def __init__(self, sessions: SessionTable, within: Scope | None, prompt: object) -> None:
         self._sessions, self._within, self._prompt = sessions, within, prompt
         self._session: Session | None = None
         self._early: list[object] = []

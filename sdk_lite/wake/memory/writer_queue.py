@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Final
 
-from wake._export.process import index_lock
+from wake._export.process import state_lock
 
 # A writer that waits this long goes ahead: the one before it may need its thread, or be lost to a fork.
 MAX_WAIT_SECONDS: Final = 10.0
@@ -23,13 +23,13 @@ class WriterQueue:
         turn: Future[None] = Future()
         # A waiter that is cancelled must not cancel the turn that it waits for.
         turn.set_running_or_notify_cancel()
-        with index_lock:
+        with state_lock:
             earlier = {self._last[entry] for entry in entries if entry in self._last}
             self._last.update(dict.fromkeys(entries, turn))
         try:
             yield earlier
         finally:
-            with index_lock:
+            with state_lock:
                 for entry in entries:
                     if self._last.get(entry) is turn:
                         del self._last[entry]

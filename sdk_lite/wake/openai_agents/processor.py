@@ -12,7 +12,7 @@ from agents.tracing import AgentSpanData, FunctionSpanData, GenerationSpanData, 
 
 from wake import stop
 from wake._tracing import scope
-from wake._tracing.runs import USER, Call, Run, loggable
+from wake._tracing.runs import USER, Call, Run, Scope, loggable
 from wake._tracing.steps import Step
 from wake._tracing.traces import Received
 from wake.openai_agents import responses
@@ -28,7 +28,7 @@ class _AgentLoop:
 
     run: Run
     span: Span[Any]
-    within: Run | Call | Received | None
+    within: Scope | None
     instance_id: str | None
     response: Step | None = None
     results: list[Call] = field(default_factory=list)
@@ -166,7 +166,7 @@ class SpanRecorder(Adapter, tracing.TracingProcessor):
             tool.awaits_start = False
         return _AgentLoop(self.start(within, name, instance_id), span, within, instance_id)
 
-    def _within(self, span: Span[Any]) -> Run | Call | Received | None:
+    def _within(self, span: Span[Any]) -> Scope | None:
         return scope.current() or self._traces.get(span.trace_id)
 
     def _current(self) -> tuple[_AgentLoop | None, _Tool | None]:

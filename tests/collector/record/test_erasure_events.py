@@ -31,7 +31,6 @@ def test_each_entry_belongs_to_the_first_erasure_that_names_it(log, rounds):
         first = dict.fromkeys(named, index) | first
         for entry in logged(log.collector, named):
             erasures.add(index, entry)
-    assert (list(erasures), len(erasures)) == (sorted(first), len(first))
     assert {each: erasures.get(each).index for each in range(40) if each in erasures} == first
 
 

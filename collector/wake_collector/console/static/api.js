@@ -106,3 +106,13 @@ export function onState(draw, signal) {
   changes.addEventListener("state", draw, { signal });
   draw();
 }
+
+/** Asks again whenever it is called, and drops any answer that a later question has overtaken. */
+export function latest(question, onAnswer) {
+  let turn = 0;
+  return async () => {
+    const mine = ++turn;
+    const answer = await question().catch((error) => error);
+    if (mine === turn) onAnswer(answer);
+  };
+}

@@ -18,6 +18,7 @@ import {
   number,
   originChip,
   pill,
+  section,
   shortRef,
   waiting,
 } from "./parts.js";
@@ -94,7 +95,6 @@ export function inspector(picture, { traced, sought }, signal, select) {
   return { element, show };
 }
 
-const section = (title, ...body) => h("section", h("h3", title), body);
 const notes = (node) => node.notes.map((note) => h("p.note", note));
 
 function titleOf({ row, shape, count }) {

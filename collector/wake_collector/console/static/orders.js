@@ -1,10 +1,10 @@
 // Halting and lifting: first what is about to happen, then what did.
 
 import { Failure, order, state } from "./api.js";
-import { focusNear, h, put } from "./dom.js";
+import { confirm, field, reasonField } from "./dialog.js";
+import { h } from "./dom.js";
 import { icon } from "./icons.js";
-import { button, counted, facts, firstOf, notice, prose, shortRef } from "./parts.js";
-import { longName } from "./pieces.js";
+import { button, counted, facts, firstOf, longName, notice, prose, shortRef } from "./parts.js";
 
 const MOST_LINES = 20;
 const MOST_IN_TITLE = 3;
@@ -41,7 +41,6 @@ const list = (lines) =>
     "ul",
     firstOf(lines, MOST_LINES, (line) => h("li", line)),
   );
-export const field = (label, attributes) => h("label.field", label, h("input", { autocomplete: "off", ...attributes }));
 const titled = (names, noun) => (names.length > MOST_IN_TITLE ? counted(names.length, noun) : names.join(", "));
 
 /** With no agents, the operator chooses what to halt. */
@@ -69,12 +68,7 @@ export function confirmHalt(agents, reason = "") {
       "The gateway refuses every call in scope, from sub-agents too, and cuts those under way. The halt stands until it is lifted.",
     fields: [
       agents ? agents.length > MOST_IN_TITLE && scopeChips(agents) : scopeFields(),
-      field("Reason, for the log and the halted agents", {
-        name: "reason",
-        value: reason,
-        maxlength: 1000,
-        autofocus: Boolean(agents),
-      }),
+      reasonField("Reason, for the log and the halted agents", { value: reason, autofocus: Boolean(agents) }),
     ],
     after: force,
     onRetarget: () => ((force.hidden = true), (forced.checked = false)),
@@ -120,7 +114,7 @@ export function confirmLift(standing) {
         ["Id", h("code", standing.id)],
         standing.reason && ["Made for", standing.reason],
       ),
-      field("Reason, for the log", { name: "reason", maxlength: 1000, autofocus: true }),
+      reasonField("Reason, for the log"),
     ],
     verb: standing.fleet ? "Lift for the whole fleet" : "Lift",
     look: "solid",
@@ -169,70 +163,4 @@ function outcomeOf(outcome, verb, promise, ...more) {
       outcome.notes.length && ["Notes", list(outcome.notes.map(prose))],
     ),
   ];
-}
-
-/** `retitle(form)` gives the title anew whenever the target changes, in fields named "scope" or "names". */
-export function confirm({ title, retitle, about, fields, after, onRetarget, verb, look, act, unreached, failed }) {
-  const problem = h("", { role: "alert" });
-  const cancel = button("", () => dialog.close(), "Cancel");
-  const submit = h("button.button", { class: look }, verb);
-  const heading = h("h2", { id: "dialog-title" });
-  const form = h(
-    "form",
-    { onsubmit, oninput },
-    heading,
-    h("p", about),
-    fields,
-    problem,
-    after,
-    h("footer", cancel, submit),
-  );
-  const dialog = h("dialog", { "aria-labelledby": "dialog-title", onclose }, form);
-  // The button that opened it may be gone by the time it closes.
-  const around = [];
-  for (let each = document.activeElement; each; each = each.parentElement) around.push(each);
-  put(heading, title ?? retitle(new FormData(form)));
-  document.body.append(dialog);
-  dialog.showModal();
-
-  function oninput({ target }) {
-    if (!["scope", "names"].includes(target.name) || submit.disabled) return;
-    put(heading, retitle(new FormData(form)));
-    put(problem);
-    onRetarget();
-  }
-
-  function onclose() {
-    // An order that was sent can't be taken back, so its outcome must be seen.
-    if (submit.disabled) return dialog.showModal();
-    dialog.remove();
-    focusNear(around.find((each) => each.isConnected));
-  }
-
-  async function onsubmit(event) {
-    event.preventDefault();
-    const focused = document.activeElement;
-    submit.disabled = cancel.disabled = true;
-    put(problem);
-    put(submit, h("span.spinner"), "Waiting for the gateway…");
-    try {
-      const outcome = await act(new FormData(form));
-      const done = button("solid", () => dialog.close(), "Done");
-      put(dialog, h(".outcome", outcome, h("footer", done)));
-      done.focus();
-    } catch (error) {
-      put(
-        problem,
-        notice(
-          "bad",
-          "warning",
-          [400, 401, 403, 503].includes(error.status) ? unreached : failed,
-          prose(error.message),
-        ),
-      );
-    }
-    submit.disabled = cancel.disabled = false;
-    put(submit, verb);
-    if (form.contains(focused) && form.isConnected) focused.focus();
-  }
 }

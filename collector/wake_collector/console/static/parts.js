@@ -140,3 +140,30 @@ export function searchBox(label, value, oninput) {
   const input = h("input", { type: "search", name: "search", placeholder: label, "aria-label": label, value, oninput });
   return h("label.search", icon("search"), input, h("kbd", "/"));
 }
+
+export const section = (title, ...body) => h("section", h("h3", title), body);
+
+export const longName = (name) => h("span.tail", { title: name }, h("bdi", name));
+
+/** Radio buttons that look like tabs. `options` is a list of values, each with its label. */
+export function choices(label, options, chosen, onChoose) {
+  const option = ([value, words]) =>
+    h(
+      "label",
+      h("input", { type: "radio", name: label, value, checked: value === chosen, onchange: () => onChoose(value) }),
+      words,
+    );
+  return h(".segments", { role: "radiogroup", "aria-label": label }, options.map(option));
+}
+
+/** `columns` has a class and a title for each. */
+export function table(look, columns, rows) {
+  const titles = columns.map(([name, title]) => h("th", { class: name }, title));
+  const line = ({ key, cells }) =>
+    h(
+      "tr",
+      { "data-key": key },
+      cells.map((cell, at) => h("td", { class: columns[at][0] }, cell)),
+    );
+  return h("table.fixed", { class: look }, h("thead", h("tr", titles)), h("tbody", rows.map(line)));
+}

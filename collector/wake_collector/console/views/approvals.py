@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from wake_collector.console.marks import MAX_MARKS, passages_in
+from wake_collector.console.marks import MAX_MARKS, passages_in, utf16_length
 from wake_collector.console.rows import EventRow, row_of
 from wake_collector.console.sources import Lookup, NoParams, Sources, in_thread, look_up
 from wake_collector.console.views.arguments import named_arguments
@@ -16,7 +16,6 @@ from wake_collector.content.segments import REQUEST, RESULT
 from wake_collector.provenance.index import Index
 from wake_collector.provenance.render.lines import erased_note
 
-MAX_ARGUMENTS = 200
 MAX_MATCHED = 200_000
 """The brake's own matcher is too slow for a longer text, which is searched as the log is."""
 
@@ -56,8 +55,7 @@ class ApprovalsApi:
         """None once it is not open, since the brake then drops its arguments."""
         for request in await in_thread(partial(self._control, "approvals")):
             if request["id"] == params.id:
-                named = named_arguments(request["arguments"])
-                return {**request, "named": named if len(named) <= MAX_ARGUMENTS else [("", request["arguments"])]}
+                return {**request, "named": named_arguments(request["arguments"])}
         return None
 
     async def approve(self, params: _AnswerParams) -> Any:
@@ -104,5 +102,5 @@ def _in_utf16(text: str, spans: list[Span]) -> Iterator[Span]:
     last = 0
     for start, end in spans:
         if start >= last:
-            yield len(text[:start].encode("utf-16-le")) // 2, len(text[:end].encode("utf-16-le")) // 2
+            yield utf16_length(text[:start]), utf16_length(text[:end])
             last = end

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+MAX_ARGUMENTS = 200
+
 _LIKE_ANOTHER_VALUE = re.compile(r'[\s"]*(?:true|false|null|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|\[\]|\{\})[\s"]*')
 
 
@@ -29,12 +31,16 @@ def as_text(value: object) -> str:
 
 
 def named_arguments(given: object) -> list[tuple[str, str]]:
-    """Each argument's name and text. `given` may be JSON still. What is no plain object has one, with no name."""
+    """Each argument's name and text. `given` may be JSON still.
+
+    What is no plain object, or has over MAX_ARGUMENTS, is shown whole as one argument with no name.
+    """
+    value = given
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):
-            given = parsed if isinstance(parsed := parse_exactly(given, allows_repeats=False), dict) else given
-    if isinstance(given, dict):
-        return [(name, _unmistakable(value)) for name, value in given.items()]
+            value = parse_exactly(given, allows_repeats=False)
+    if isinstance(value, dict) and len(value) <= MAX_ARGUMENTS:
+        return [(name, _unmistakable(each)) for name, each in value.items()]
     return [] if given in (None, "") else [("", as_text(given))]
 
 

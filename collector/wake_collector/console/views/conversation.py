@@ -17,6 +17,7 @@ from wake_collector.console.views.transcript import Said, turns_of
 from wake_collector.content.models.registry import APIS
 from wake_collector.content.text import fields
 from wake_collector.errors import WakeError
+from wake_collector.provenance.derive.steps import LOCAL
 from wake_collector.provenance.index import Index
 from wake_collector.provenance.ingest.entries import WAS_CUT
 from wake_collector.provenance.ingest.indexed_events import IndexedEvent
@@ -24,7 +25,6 @@ from wake_collector.provenance.render.lines import erased_note
 
 PAGE_BLOCKS = 40
 PAGE_CHARACTERS = 2 << 20
-MAX_ARGUMENTS = 200
 MAX_IMAGE_CHARACTERS = 32 << 20
 
 # Told by the bytes, whatever the sender says they are. None of these can hold a script or a link.
@@ -168,8 +168,7 @@ def _block(turn: int, said: Said, before: list[Said]) -> Block:
         name = next((each.name for each in before if each.call == call), "")
     block = Block(turn=turn, role=role, kind=said.kind, name=name, call=call, is_error=is_error)
     if said.kind == "call":
-        named = named_arguments(said.value)
-        block.arguments = named if len(named) <= MAX_ARGUMENTS else [("", as_text(said.value))]
+        block.arguments = named_arguments(said.value)
     elif said.kind == "image":
         _add_image(block, as_text(said.value))
     else:
@@ -210,4 +209,4 @@ def _verdict(call: str, event: IndexedEvent) -> CallVerdict:
         verdict = "cut"
     else:
         verdict = "unapproved" if (event.refused_by or "").startswith("approval:") else "refused"
-    return CallVerdict(call, event.name.removeprefix("local:"), verdict, row_of(event))
+    return CallVerdict(call, event.name.removeprefix(LOCAL), verdict, row_of(event))

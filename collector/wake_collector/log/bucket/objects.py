@@ -74,11 +74,8 @@ class Objects:
 
     def files(self, prefix: str) -> Iterator[tuple[str, int, float]]:
         """Each path that has a version, hidden or not, with the size and the time of its newest."""
-        with self._explained(f"list {prefix} in"):
-            versions = (version for page in self._pages(prefix) for version in page.get("Versions", ()))
-            for key, group in itertools.groupby(versions, lambda version: version["Key"]):
-                newest = next(group)
-                yield key.removeprefix(self._prefix), newest["Size"], newest["LastModified"].timestamp()
+        for path, (newest, *_) in self._versions_by_path(prefix):
+            yield path, newest["Size"], newest["LastModified"].timestamp()
 
     def destroy(self, path: str) -> bool:
         """Deletes every version and delete marker. False if object lock keeps a version."""
@@ -92,13 +89,8 @@ class Objects:
     def history(self, prefix: str, *, after: str = "") -> Iterator[tuple[str, list[str]]]:
         """Each path in order, hidden by a delete marker or not, with the ids of its versions from newest to oldest."""
         start: dict[str, Any] = {"KeyMarker": self._prefix + after} if after else {}
-        pages = self._s3.get_paginator("list_object_versions").paginate(
-            Bucket=self._bucket, Prefix=self._prefix + prefix, PaginationConfig={"PageSize": 20}, **start
-        )
-        with self._explained(f"list {prefix} in"):
-            versions = (version for page in pages for version in page.get("Versions", ()))
-            for key, group in itertools.groupby(versions, lambda version: version["Key"]):
-                yield key.removeprefix(self._prefix), [version["VersionId"] for version in group]
+        for path, versions in self._versions_by_path(prefix, PaginationConfig={"PageSize": 20}, **start):
+            yield path, [version["VersionId"] for version in versions]
 
     def hide(self, prefix: str) -> None:
         """Puts delete markers, which let the bucket's lifecycle rule remove the files once their lock has ended."""
@@ -113,9 +105,15 @@ class Objects:
             self._lock_mode = settings.get("Rule", {}).get("DefaultRetention", {}).get("Mode")
         return self._lock_mode is not None
 
-    def _pages(self, prefix: str) -> Iterator[Any]:
+    def _versions_by_path(self, prefix: str, **options: Any) -> Iterator[tuple[str, list[Any]]]:
+        with self._explained(f"list {prefix} in"):
+            versions = (version for page in self._pages(prefix, **options) for version in page.get("Versions", ()))
+            for key, group in itertools.groupby(versions, lambda version: version["Key"]):
+                yield key.removeprefix(self._prefix), list(group)
+
+    def _pages(self, prefix: str, **options: Any) -> Iterator[Any]:
         paginator = self._s3.get_paginator("list_object_versions")
-        return iter(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix))
+        return iter(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix, **options))
 
     def _delete_version(self, key: str, version: str) -> bool:
         try:

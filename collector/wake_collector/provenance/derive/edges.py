@@ -7,6 +7,7 @@ from wake.schema import events
 from wake_collector.content.fingerprints import QUOTE_LENGTH, digest
 from wake_collector.content.segments import HANDLE, REQUEST, RESULT, SAID, USER, Segment, same_tool
 from wake_collector.content.text import shorten
+from wake_collector.progress import Progress
 from wake_collector.provenance.derive.fragments import fragment_leads
 from wake_collector.provenance.derive.steps import LOCAL, LONG_RESULT, SKEW_NS, GatewayStep, StepStore, request_keys
 from wake_collector.provenance.derive.stores import WriteFinder
@@ -37,9 +38,7 @@ def pending(database: sqlite3.Connection) -> bool:
     return bool(database.execute("SELECT 1 FROM pending").fetchone())
 
 
-def derive(
-    steps: StepStore, progress: Callable[[str, int, int], None], should_stop: Callable[[], bool] = lambda: False
-) -> None:
+def derive(steps: StepStore, progress: Progress, should_stop: Callable[[], bool] = lambda: False) -> None:
     """`should_stop` is asked after each step. The rest stay pending."""
     database, has_stopped = steps.database, False
     total, done = database.execute("SELECT count(*) FROM pending").fetchone()[0], 0

@@ -11,7 +11,7 @@ from wake_collector.log.reader import LogReader
 from wake_collector.log.tiles import WIDTH
 from wake_collector.provenance.ingest.entries import UNREADABLE_PAYLOAD, read_entry
 from wake_collector.record.entry import Entry
-from wake_collector.record.parts import MAX_DEPTH, PartsError, Reference, references_in
+from wake_collector.record.parts import MAX_DEPTH, NestedTooDeep, Reference, references_in
 from wake_collector.record.payloads import PayloadReader
 
 
@@ -59,7 +59,7 @@ class _Files:
 
     def _fault_beneath(self, listed: bytes, depth: int) -> str | None:
         if not depth:
-            raise PartsError(f"a payload's lists are nested more than {MAX_DEPTH} deep")
+            raise NestedTooDeep
         for reference in references_in(listed):
             if reference not in self._faults:
                 try:

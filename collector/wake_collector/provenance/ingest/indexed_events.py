@@ -13,6 +13,8 @@ from wake_collector.errors import WakeError
 
 SHORT_ID = 8
 LATEST_NS = (1 << 63) - 1
+# The kinds of event for a call that was made, or was tried.
+TOOL_CALLS = (events.TOOL_CALL, events.DENIED)
 
 _COLUMNS = "position, id, kind, capture, agent, actor, name, trace, start_ns, end_ns, problem, refused_by, gist"
 SELECT = f"""SELECT {_COLUMNS}, standing, attributes,

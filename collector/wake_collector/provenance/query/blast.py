@@ -10,11 +10,16 @@ import msgspec
 from wake.schema import events
 from wake_collector.content.text import string
 from wake_collector.provenance.ingest import indexed_events
-from wake_collector.provenance.ingest.indexed_events import AmbiguousEvent, IndexedEvent, NoSuchEvent, load, matching
+from wake_collector.provenance.ingest.indexed_events import (
+    TOOL_CALLS,
+    AmbiguousEvent,
+    IndexedEvent,
+    NoSuchEvent,
+    load,
+    matching,
+)
 from wake_collector.provenance.query.graph import MAX_EVENTS, Edge, walk
 from wake_collector.provenance.query.shell import commands
-
-_CALLS = (events.TOOL_CALL, events.DENIED)
 
 
 class Blast(msgspec.Struct, frozen=True):
@@ -61,7 +66,7 @@ def blast(database: sqlite3.Connection, subject: str) -> Blast:
         starts=first,
         events=reached,
         agents=agents,
-        calls=[each.index for each in reached if each.kind in _CALLS],
+        calls=[each.index for each in reached if each.kind in TOOL_CALLS],
         memory=list(dict.fromkeys(each.name for each in _writes(touched))),
         commands=list(_containing(reason, agents, touched, subject if is_origin else None)),
         possible=possible,

@@ -6,7 +6,7 @@ import msgspec
 
 from wake.schema import events
 from wake_collector.provenance.ingest.database import ASKED, CONTINUES
-from wake_collector.provenance.ingest.indexed_events import IndexedEvent, load
+from wake_collector.provenance.ingest.indexed_events import TOOL_CALLS, IndexedEvent, load
 
 _CHAIN = """WITH RECURSIVE chain(position, back) AS (
     VALUES (?1, 0) UNION SELECT parent, back + 1 FROM chain JOIN edges ON child = position
@@ -32,7 +32,7 @@ def turns(database: sqlite3.Connection, last: IndexedEvent, back: int, count: in
         asked = [
             (ids[at] or loaded[at].text(events.TOOL_CALL_ID), loaded[at])
             for at in sorted(ids)
-            if loaded[at].from_gateway and loaded[at].kind in (events.TOOL_CALL, events.DENIED)
+            if loaded[at].from_gateway and loaded[at].kind in TOOL_CALLS
         ]
         found.append(Turn(loaded[position], asked))
     return found

@@ -15,7 +15,7 @@ from wake_collector.provenance.derive.fragments import recent_inputs
 from wake_collector.provenance.derive.steps import StepStore
 from wake_collector.provenance.derive.tiebreak import IDENTICAL, MAX_LEADS
 from wake_collector.provenance.ingest.database import CARRIED, CONTINUES, FORBIDDEN
-from wake_collector.provenance.ingest.indexed_events import IndexedEvent, as_list, load
+from wake_collector.provenance.ingest.indexed_events import TOOL_CALLS, IndexedEvent, as_list, load
 from wake_collector.provenance.ingest.segment_store import SegmentStore
 from wake_collector.provenance.query.forbidden import forbidden_edges, forbidden_origins
 from wake_collector.provenance.query.graph import Edge, Walk, walk
@@ -30,7 +30,6 @@ MAX_POSSIBLE_SOURCES = 200
 HUGE_TEXT_START = 256 << 10
 
 _OUTSIDE = ("tool:", "memory:")
-_CALLS = (events.TOOL_CALL, events.DENIED)
 
 
 class Entrance(msgspec.Struct, frozen=True):
@@ -169,7 +168,7 @@ def _shared_origins(edges: Sequence[Edge], entrances: Sequence[Entrance], sure: 
 def _request_leads(steps: StepStore, event: IndexedEvent, found: Walk) -> list[Edge]:
     """For a call that no logged model asked for: its agent's latest inputs that name its action and a value."""
     is_asked = any(edge.child == event.index and edge.how != CARRIED for edge in found.edges)
-    if is_asked or event.kind not in _CALLS or not event.from_gateway:
+    if is_asked or event.kind not in TOOL_CALLS or not event.from_gateway:
         return []
     call = Segment(REQUEST, steps.segments.sent(event.index), name=event.name)
     reached = {*found.sure, *found.possible}
@@ -197,7 +196,7 @@ def _inputs(
 def _sources(steps: StepStore, event: IndexedEvent, inputs: Sequence[Input], edges: Sequence[Edge]) -> list[Source]:
     """For a model call, those of the tool calls that it asked for, and then those of its context."""
     segments, at = steps.segments, event.index
-    tool = event.name if event.kind in _CALLS else ""
+    tool = event.name if event.kind in TOOL_CALLS else ""
     text = segments.whole(at) or segments.received(at)
     if len(text) > MAX_SEARCHED:
         # The edges already quote what was carried into the rest of it.

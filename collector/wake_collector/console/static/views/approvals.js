@@ -1,9 +1,10 @@
 // The calls that wait for a person. An answer is bound to the request on show, which only the operator changes.
 
 import { ask, lookUp, onState, order, repeat, state } from "../api.js";
+import { argumentList } from "../arguments.js";
+import { confirm, reasonField } from "../dialog.js";
 import { h, patch, put } from "../dom.js";
 import { icon } from "../icons.js";
-import { confirm, field } from "../orders.js";
 import {
   ago,
   button,
@@ -15,15 +16,16 @@ import {
   failure,
   heading,
   link,
+  longName,
   moment,
   notice,
   originChip,
   pill,
   prose,
+  section,
   span,
   waiting,
 } from "../parts.js";
-import { argumentList, longName } from "../pieces.js";
 import { setQuery } from "../place.js";
 import { textView } from "../text.js";
 
@@ -171,7 +173,6 @@ function requestCard(id, viewSignal) {
 }
 
 const events = (id) => h("a", { href: link("events", { search: `approval:${id}` }) }, "See its events");
-const section = (title, ...body) => h("section", h("h3", title), body);
 
 function judgedArguments({ named, values }) {
   return argumentList(
@@ -260,11 +261,7 @@ function confirmAnswer(request, verb) {
     fields: [
       facts(["Request", h("code", request.id)]),
       h(".quoted", { tabindex: 0, role: "group", "aria-label": "Arguments" }, judgedArguments(request)),
-      field(isApproval ? "Reason, for the log" : "Reason, for the log and the agent", {
-        name: "reason",
-        maxlength: 1000,
-        autofocus: true,
-      }),
+      reasonField(isApproval ? "Reason, for the log" : "Reason, for the log and the agent"),
     ],
     verb: isApproval ? "Approve" : "Deny",
     look: isApproval ? "solid" : "danger solid",

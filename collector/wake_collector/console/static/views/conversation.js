@@ -1,6 +1,7 @@
 // A model call as a transcript: this turn first, and then each one before it.
 
 import { ask } from "../api.js";
+import { argumentList } from "../arguments.js";
 import { h, put } from "../dom.js";
 import { icon } from "../icons.js";
 import { haltButton } from "../orders.js";
@@ -20,7 +21,6 @@ import {
   shortRef,
   waiting,
 } from "../parts.js";
-import { argumentList } from "../pieces.js";
 import { remember, remembered } from "../place.js";
 import { textView } from "../text.js";
 

@@ -1,4 +1,4 @@
-import { ask, onState, repeat, state } from "../api.js";
+import { ask, latest, onState, repeat, state } from "../api.js";
 import { h, isPointedAt, patch, put } from "../dom.js";
 import { known } from "../icons.js";
 import { confirmHalt, confirmLift, scopeOf } from "../orders.js";
@@ -12,15 +12,16 @@ import {
   failure,
   heading,
   link,
+  longName,
   number,
   originChip,
   pill,
   plainDeed,
   searchBox,
+  table,
   tile,
   waiting,
 } from "../parts.js";
-import { latest, longName, table } from "../pieces.js";
 import { setQuery } from "../place.js";
 import { liveList } from "./events.js";
 import { processCards } from "./processes.js";

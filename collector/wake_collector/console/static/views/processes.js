@@ -2,8 +2,7 @@
 
 import { state } from "../api.js";
 import { h } from "../dom.js";
-import { ago, card, link, number, pill, span } from "../parts.js";
-import { longName, table } from "../pieces.js";
+import { ago, card, link, longName, number, pill, span, table } from "../parts.js";
 
 const MOST_ROWS = 50;
 const STAGES = {

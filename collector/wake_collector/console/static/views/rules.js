@@ -1,12 +1,13 @@
 // Each rule, limit and breaker with what it has done, under the tools that wait for review.
 
-import { ask, repeat } from "../api.js";
+import { ask, latest, repeat } from "../api.js";
 import { h, patch, put } from "../dom.js";
 import { icon } from "../icons.js";
 import {
   ago,
   button,
   card,
+  choices,
   counted,
   empty,
   eventRow,
@@ -18,7 +19,6 @@ import {
   prose,
   waiting,
 } from "../parts.js";
-import { choices, latest } from "../pieces.js";
 import { setQuery } from "../place.js";
 import { changedTools } from "./tools.js";
 

@@ -1,8 +1,8 @@
 // Pinned tools that have changed. What is on show never changes by itself, so Approve is for the version that was read.
 
 import { ask, order, repeat } from "../api.js";
+import { confirm, reasonField } from "../dialog.js";
 import { h, patch, put } from "../dom.js";
-import { confirm, field } from "../orders.js";
 import { button, card, facts, notice, pill, prose } from "../parts.js";
 import { textView } from "../text.js";
 
@@ -92,10 +92,7 @@ function confirmApproval({ route, tool, review }) {
   confirm({
     title: ["Approve ", h("bdi", tool), "?"],
     about: "Agents will see and may call the version on show. If anything that waits has changed since, this fails.",
-    fields: [
-      facts(["Route", route]),
-      field("Reason, for the log", { name: "reason", maxlength: 1000, autofocus: true }),
-    ],
+    fields: [facts(["Route", route]), reasonField("Reason, for the log")],
     verb: "Approve",
     look: "solid",
     async act(form) {

@@ -1,25 +1,27 @@
 // Tokens and money over time, and how each limit stood meanwhile.
 
-import { ask, download } from "../api.js";
+import { ask, download, latest } from "../api.js";
 import { against, bars } from "../chart.js";
 import { h, put } from "../dom.js";
 import {
   button,
   card,
+  choices,
   clock,
   counted,
   empty,
   failure,
   heading,
   link,
+  longName,
   notice,
   number,
   pill,
   prose,
+  table,
   tile,
   waiting,
 } from "../parts.js";
-import { choices, latest, longName, table } from "../pieces.js";
 import { setQuery } from "../place.js";
 
 const OPTIONS = {
