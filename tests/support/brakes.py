@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import tempfile
 import tomllib
 
@@ -12,10 +13,12 @@ from wake_gateway.brake.control.commands import ControlService
 from wake_gateway.brake.control.queries import ControlQueries
 from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.brake.state import setup
+from wake_gateway.brake.state.key import KEY_FILE
 from wake_gateway.config.file import load_config
 from wake_gateway.identity.caller import Caller
 
 OPERATOR = "on-call"
+SHARED_KEY = secrets.token_hex(32)
 
 
 def caller(name, *earlier, subject=None, token=None, cut=False):
@@ -65,6 +68,9 @@ class Gateway:
     def __init__(self, config, *, create=True):
         if create:
             setup.create(config)
+        if config.state.url:
+            (key := config.home / KEY_FILE).parent.mkdir(parents=True, exist_ok=True)
+            key.write_text(SHARED_KEY)
         self.config, self.events = config, []
 
     async def __aenter__(self):

@@ -27,6 +27,8 @@ from wake_gateway.brake.state.background import BackgroundWork
 from wake_gateway.brake.state.database import StateError, StateUnavailable
 from wake_gateway.brake.state.events import brake_event
 from wake_gateway.brake.state.journal import Journal
+from wake_gateway.brake.state.key import load_key
+from wake_gateway.brake.state.key_claim import WRONG_KEY
 from wake_gateway.brake.state.replica import Replica, refusal
 from wake_gateway.brake.state.runtime import ExpiringRow, Namespace
 from wake_gateway.brake.state.setup import advice_on, open_store
@@ -64,18 +66,19 @@ class Brake:
     def __init__(self, config: Config, record: Callable[[Event], None]) -> None:
         config.flow.check_routes(config.routes)
         self.config = config
+        key = load_key(config.home)
         self.store = store = open_store(config)
         rules = RuleSet.of(config)
         self.replica = Replica(store, config, rules, self._refresh_caches)
         self.notices = Notifier(store, self.replica.name)
         self.journal = Journal(self.replica, self.notices.telling_of_halts(record))
-        self.approvals = Approvals(store, self.journal, config.approvals, self._tell_of_request)
+        self.approvals = Approvals(store, key, self.journal, config.approvals, self._tell_of_request)
         self._background = BackgroundWork(self.replica)
         self._rows = WriteBehind(store)
         origins_class = LocalOrigins if store.is_exclusive else SharedOrigins
         self.origins: LocalOrigins | SharedOrigins = origins_class(store, rules.flow, config.flow.window.seconds)
         self.agents = AgentRegistry(store, config, self._background.save_soon.set)
-        self.content = ContentTracking(store, self.origins, self.agents, rules.flow, config.flow.window.seconds)
+        self.content = ContentTracking(store, key, self.origins, self.agents, rules.flow, config.flow.window.seconds)
         self._facts = FactFinder(self.content, self.origins, self.agents)
         self.processes = SdkProcesses(store, self._background.save_soon.set)
         self.tools = ListedTools(store, config)
@@ -107,7 +110,7 @@ class Brake:
         work.repeat(SAVE_SECONDS, self.journal.save_halts)
         work.repeat(SAVE_SECONDS, *self._saves(), replica.maintain_store)
         work.repeat(CALLERS_SECONDS, agents.save, self.journal.recover)
-        work.repeat(CALLERS_SECONDS, self._drop_expired_requests)
+        work.repeat(CALLERS_SECONDS, self._drop_expired_requests, self.content.renew_key)
         work.repeat(SWEEP_SECONDS, replica.sweep_store, self.meter.sweep, self.content.sweep)
         work.repeat(SAVE_SECONDS, self.content.shrink)
         if not store.is_exclusive:
@@ -149,6 +152,8 @@ class Brake:
 
     def problems(self) -> list[str]:
         found = [f"the halt {name} is not stored, so it holds on this gateway alone" for name in self.replica.unsaved]
+        if self.content.storage.has_wrong_key and (self.content.is_on or self._may_ask()):
+            found.append(WRONG_KEY)
         if error := self.replica.error:
             advice = "" if isinstance(error, StateUnavailable) else f". {advice_on(error, self.config)}"
             found.insert(0, f"every call is refused as {error.cause}: {error}{advice}")
@@ -344,8 +349,11 @@ class Brake:
 
     async def _drop_expired_requests(self) -> None:
         """Sooner than the sweep would, since they hold arguments."""
-        if any(rule.action == "ask" for rule in self.replica.snapshot.rules.written):
+        if self._may_ask():
             await self.approvals.drop_expired()
+
+    def _may_ask(self) -> bool:
+        return any(rule.action == "ask" for rule in self.replica.snapshot.rules.written)
 
     def _require_trust(self) -> None:
         if monotonic() >= self.replica.trusted_until:
@@ -375,6 +383,7 @@ class Brake:
             self.budgets.forfeit_blocks()
             for cache in (self.origins, self.content, self.processes, self.tools, self._owners, self.meter.accounts):
                 cache.forget()
+            await self.content.check_key()
         if state.clearings != self.replica.state.clearings and not self.store.is_exclusive:
             # Another replica may have deleted origins that the cache takes for stored.
             self.origins.forget()

@@ -193,10 +193,14 @@ class Splitter:
         """Most messages are one long string in a little JSON, with nothing to redact. None for any other."""
         self._spend(2 * len(text))
         longest = max(_split_strings(text, MAX_QUICK_STRINGS)[1::2], key=len, default=b"")
-        if not len(text) - len(longest) < CONTEXT_PART_BYTES <= len(longest) or not is_clean(text):
+        if not len(text) - len(longest) < CONTEXT_PART_BYTES <= len(longest):
             return None
-        before, _, after = text.partition(longest)
-        part = self._store(longest, sha256(longest).hexdigest(), is_list=False)
+        (before, _, after), digest = text.partition(longest), sha256(longest).hexdigest()
+        # A message comes again when its cache mark moves on.
+        is_known = self._recall(_piece(digest, is_list=False)) is not None
+        if not is_clean(b'%b"%b"%b' % (before, _MARKER, after) if is_known else text):
+            return None
+        part = self._store(longest, digest, is_list=False)
         return Fragment(b"%b,%b,%b" % (_encode(before.decode()), part, _encode(after.decode())), len(text))
 
     def _leaf(self, text: bytes | Raw) -> Fragment:
@@ -246,7 +250,7 @@ class Splitter:
 
     def _store(self, data: bytes, digest: str, *, is_list: bool) -> bytes:
         """The piece that names the file."""
-        piece = b'{"%b":"%b"}' % (b"list" if is_list else b"part", digest.encode())
+        piece = _piece(digest, is_list=is_list)
         if piece not in self.learnt and self._recall(piece) is None:
             self.parts[digest], self.learnt[piece] = Upload(digest, is_list, data), _SPOOLED
         return piece
@@ -274,6 +278,10 @@ def join(fragments: Sequence[Fragment], separator: bytes = b"") -> Fragment:
     joined = (b'\0"%b"\0' % separator if separator else b"\0").join(map(_pieces, fragments))
     size = sum(map(_size, fragments)) + len(separator) * (len(fragments) - 1)
     return Fragment(joined.replace(b'"\0"', b"").replace(b"\0", b","), size, _NONE.union(*map(_kinds, fragments)))
+
+
+def _piece(digest: str, *, is_list: bool) -> bytes:
+    return b'{"%b":"%b"}' % (b"list" if is_list else b"part", digest.encode())
 
 
 def _filled(around: Sequence[Fragment], leaves: Iterable[Fragment]) -> Fragment:

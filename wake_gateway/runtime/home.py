@@ -11,6 +11,7 @@ from wake_collector import keys
 from wake_collector.durable import create_once
 from wake_collector.errors import WakeError
 from wake_gateway.brake.state import setup
+from wake_gateway.brake.state.key import load_key
 from wake_gateway.config.file import Config
 from wake_gateway.config.template import template_text
 from wake_gateway.config.trust import trust
@@ -47,6 +48,7 @@ def create_home(config: Config, *, with_state: bool = True) -> None:
         _create_keys(config.home)
         if with_state:
             setup.create(config)
+            load_key(config.home)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 

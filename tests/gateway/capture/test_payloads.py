@@ -56,6 +56,15 @@ def test_a_context_in_parts_is_the_context_redacted_whole(context):
     assert json.loads(text_of(context_of(body))) == json.loads(redactor.redact(body).text)
 
 
+@given(st.lists(st.tuples(st.text(max_size=4), st.text(min_size=1, max_size=4)), min_size=1, max_size=4), st.booleans())
+@settings(max_examples=150)
+def test_messages_that_are_one_long_string_are_kept_whole(parts, is_ascii):
+    messages = [{"role": name, "content": [{name: (word + " ") * 2000, "id": word}]} for name, word in parts]
+    body = json.dumps({"messages": messages}, ensure_ascii=is_ascii, separators=(",", ":")).encode()
+
+    assert json.loads(text_of(context_of(body))) == {"messages": messages}
+
+
 @given(st.binary(min_size=1, max_size=20), st.sampled_from([1, LARGE_BYTES, MAX_PART_BYTES // 8]))
 @settings(max_examples=60)
 def test_any_body_makes_a_json_payload_with_nothing_left_out(piece, times):

@@ -1,6 +1,5 @@
 """Origins follow content: through contexts, stores, other agents and local tools, on both stores."""
 
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -8,7 +7,9 @@ import pytest
 from tests.support.brakes import tool
 from tests.support.loops import FLEET, LOCAL_FILES, PAGE, PLANTED, SUPPLIER, TOML, Loop, rule, send, tell
 from tests.support.rig import Rig
-from wake_gateway.brake.values import journal, service, storage
+from wake_gateway.brake.values import service
+from wake_gateway.brake.values.storage import journal
+from wake_gateway.brake.values.storage import state as storage
 from wake_gateway.core.routes import Site
 
 WINDOW = 900
@@ -32,15 +33,6 @@ def fleet(request, tmp_path):
 
 def one(rigs):
     return rigs[0] if isinstance(rigs, list) else rigs
-
-
-@pytest.fixture
-def wait(monkeypatch):
-    def wait(seconds):
-        now = time.time
-        monkeypatch.setattr(time, "time", lambda: now() + seconds)
-
-    return wait
 
 
 def test_a_conversation_is_known_after_a_restart_and_on_another_replica(fleet):

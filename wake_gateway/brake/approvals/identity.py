@@ -1,6 +1,5 @@
 """Decides which calls are the same call, so that an approval covers one and its repeats, and nothing else."""
 
-import hashlib
 import json
 from typing import Any
 
@@ -9,6 +8,7 @@ import msgspec
 from wake.schema.link import PARENTS_KEY, TRACEPARENT
 from wake_gateway.brake.policy.arguments import ArgumentReader
 from wake_gateway.brake.policy.verdict import Call
+from wake_gateway.brake.state.key import StateKey
 from wake_gateway.config.policies.conditions import Undecided
 from wake_gateway.protocols.jsontext import object_at
 
@@ -16,7 +16,7 @@ from wake_gateway.protocols.jsontext import object_at
 _reader = ArgumentReader(parse_float=msgspec.Raw)
 
 
-def key_of(call: Call, request: str) -> str:
+def key_of(call: Call, request: str, key: StateKey) -> str:
     """`request` is the HTTP method and URL. Spacing and the order of keys make no difference. Raises Ambiguous."""
     caller, text = call.caller, bytes(call.arguments or b"")
     same = (caller.name, caller.subject, caller.actors, caller.clients, call.route, call.tool, call.receiver, request)
@@ -24,7 +24,8 @@ def key_of(call: Call, request: str) -> str:
         arguments = b"json " + msgspec.json.encode(_without_ids(call, _reader.read(text)), order="sorted")
     except (Undecided, UnicodeError, RecursionError):
         arguments = b"bytes " + text
-    return hashlib.sha256(json.dumps(same).encode() + arguments).hexdigest()
+    # A plain digest would confirm a guess at an argument that redaction keeps out of the state.
+    return key.digest(json.dumps(same).encode() + arguments)
 
 
 def _without_ids(call: Call, arguments: Any) -> Any:

@@ -20,6 +20,7 @@ from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.brake.policy.verdict import Ask, Call, Denial
 from wake_gateway.brake.state.events import brake_event, change_for
 from wake_gateway.brake.state.journal import Journal
+from wake_gateway.brake.state.key import StateKey
 from wake_gateway.brake.state.store import Store
 from wake_gateway.config.policies.approvals import ApprovalSettings
 
@@ -35,12 +36,17 @@ class Approvals:
     """The requests for approval of all replicas. Its coroutines raise StateError."""
 
     def __init__(
-        self, store: Store, journal: Journal, settings: ApprovalSettings, on_open: Callable[[ApprovalRequest], None]
+        self,
+        store: Store,
+        key: StateKey,
+        journal: Journal,
+        settings: ApprovalSettings,
+        on_open: Callable[[ApprovalRequest], None],
     ) -> None:
         self.settings = settings
         self.cancellable: dict[Hashable, Cuttable] = {}
         """The held calls that a later request can cancel, by the name that it would give them."""
-        self._store = store
+        self._store, self._key = store, key
         self._journal = journal
         self._on_open = on_open
         self._rows = ApprovalRows(store)
@@ -52,7 +58,7 @@ class Approvals:
         if len(arguments) > MAX_ARGUMENT_BYTES:
             return unaskable(asked, f"its arguments are over {MAX_ARGUMENT_BYTES >> 20} MiB. Make a smaller call")
         try:
-            key = key_of(call, request)
+            key = key_of(call, request, self._key)
         except Ambiguous as why:
             return unaskable(asked, f"its arguments are ambiguous, since {why}. Correct them and call again")
         caller = call.caller
@@ -127,7 +133,7 @@ class Approvals:
             raise WakeError(f"the request {name} has already been {request.state}")
         expires = time.time() + self.settings.expires.seconds
         answered = replace(request, state=state, reason=_storable(redact_text(reason)), expires=expires)
-        # The key stays out of the log, where short arguments could be guessed from it after their erasure.
+        # The key stays out of the log, where it would outlast the erasure of the arguments that it is a digest of.
         details = {field: getattr(answered, field) for field in answered.__struct_fields__ if field != "key"}
         event = brake_event("approve" if state == "approved" else "deny", operator, details, f"approval:{name}")
         # The event is stored first, so that no crash leaves an approval in force that the log never hears of.

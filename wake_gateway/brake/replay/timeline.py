@@ -22,7 +22,7 @@ from wake_gateway.brake.values.contexts import outline
 from wake_gateway.brake.values.memory import Memory
 from wake_gateway.brake.values.passages import Source, entering
 from wake_gateway.brake.values.service import MAX_MEMORIES
-from wake_gateway.brake.values.storage import MemoryStorage
+from wake_gateway.brake.values.storage.in_memory import MemoryStorage
 from wake_gateway.brake.values.tracker import Agent, Tracker, note_asked
 from wake_gateway.brake.values.unread import KEPT_RESULTS
 from wake_gateway.identity.caller import Caller

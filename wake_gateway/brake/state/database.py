@@ -73,6 +73,11 @@ class Database[C: SqlConnection](ABC):
     def is_alive(self, connection: C) -> bool:
         return True
 
+    def among(self, joined: bytes, size: int) -> Statement:
+        """SQL that follows a column and tests for one of the values in `joined`, each of `size` bytes."""
+        values = [joined[start : start + size] for start in range(0, len(joined), size)]
+        return f"IN ({', '.join('?' * len(values))})", values
+
     def read(self, sql: str, *parameters: Any) -> list[Any]:
         with self.reading, self.connection() as connection:
             return connection.execute(sql, parameters).fetchall()

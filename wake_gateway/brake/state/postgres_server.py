@@ -175,6 +175,11 @@ class PostgresServer(Database[PostgresConnection]):
         with self.connection() as connection:
             return psycopg.ClientCursor(connection.raw).execute(sql, parameters).fetchall()
 
+    def among(self, joined: bytes, size: int) -> Statement:
+        """A parameter for each value would cost both sides more than the lookups do, and a new plan each time."""
+        starts = f"generate_series(1, ?::integer, {size}) AS start"
+        return f"= ANY (ARRAY (SELECT substr(?::bytea, start, {size}) FROM {starts}))", (joined, len(joined))
+
     def is_alive(self, connection: PostgresConnection) -> bool:
         # An idle connection has nothing to read, unless the server has said goodbye.
         poller = select.poll()

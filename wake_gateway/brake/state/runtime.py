@@ -59,6 +59,7 @@ class Namespace(StrEnum):
     JOURNALS = "journals"
     MARKS = "marks"
     FORBIDDEN_CALLS = "forbidden"
+    KEYS = "keys"
 
 
 # Forgetting an origin or a proof early would let a call through, so those only ever expire. Journals and marks

@@ -33,7 +33,7 @@ from wake_gateway.brake.values.passages import (
     text_digest,
 )
 from wake_gateway.brake.values.prompts import UNCLEARED, PromptReader
-from wake_gateway.brake.values.storage import Storage
+from wake_gateway.brake.values.storage.interface import Storage
 from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.protocols import jsontext
 

@@ -8,6 +8,7 @@ from wake_gateway.brake.policy.snapshot import PolicySnapshot
 from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.brake.tracking.agents import AgentRegistry
 from wake_gateway.brake.tracking.origins import LocalOrigins, SharedOrigins
+from wake_gateway.brake.values.marks import UNFOLLOWED
 from wake_gateway.brake.values.service import ContentTracking
 from wake_gateway.identity.caller import Caller
 
@@ -28,6 +29,8 @@ class FactFinder:
             match, caller, trace = snapshot.match(call), call.caller, call.trace
             if match.halted:
                 break
+            if self._content.storage.has_wrong_key:
+                await self._content.note_unfollowed(caller)
             if trace is not None:
                 trace.is_followed, trace.asked_about = True, b""
                 if trace.prompt is not None:
@@ -37,7 +40,10 @@ class FactFinder:
                 if match.reads_origins or call.follows or self._origins.may_violate(holders, match.rules):
                     origins[caller] = await self._origins.of(holders)
             if match.rules and (rules := rules_to_judge(call, snapshot, origins)):
-                judgements[position] = await self._content.judge(call, snapshot.flow, rules)
+                held = origins.get(caller) or await self._origins.of(self._agents.holders(caller).read_from)
+                # A rule with no judgement fires.
+                if UNFOLLOWED not in held:
+                    judgements[position] = await self._content.judge(call, snapshot.flow, rules)
         return origins, judgements
 
     async def note_sent(self, calls: Sequence[Call]) -> None:

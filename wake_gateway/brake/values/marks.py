@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from wake_collector.content import normal, prints
 from wake_collector.content.fingerprints import identifiers
 from wake_collector.content.prints import BREAK, FIELD, IDENTIFIER, SIZE
-from wake_gateway.brake.policy.flow import Origin
+from wake_gateway.brake.policy.flow import EVERY, Origin
 from wake_gateway.brake.values.arguments import Value
 from wake_gateway.brake.values.copies import COPIED_WORDS, CopyIndex
 from wake_gateway.brake.values.judge import Judge, Vouchers
@@ -19,6 +19,9 @@ from wake_gateway.brake.values.passages import Passage, Piece, Role, Source
 PHRASE_WORDS = COPIED_WORDS
 SHORTEST_PHRASE = 3
 """A value of fewer than `PHRASE_WORDS` is marked only if it has this many, and is known by them."""
+
+UNFOLLOWED: Origin = ("it called a replica that lacks the key to the brake's fingerprints", EVERY)
+"""What passed that replica is missing from the others' evidence too, so none of them judges this caller's values."""
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):

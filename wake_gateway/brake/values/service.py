@@ -14,13 +14,17 @@ from wake.schema.names import outermost
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.policy.flow import FlowRules
 from wake_gateway.brake.policy.verdict import Call, Judgement, Trace
+from wake_gateway.brake.state.key import StateKey
+from wake_gateway.brake.state.key_claim import KeyClaim
 from wake_gateway.brake.state.store import Store
 from wake_gateway.brake.tracking.agents import AgentRegistry
 from wake_gateway.brake.tracking.origins import LocalOrigins, SharedOrigins
 from wake_gateway.brake.values.contexts import outline
+from wake_gateway.brake.values.marks import UNFOLLOWED
 from wake_gateway.brake.values.memory import Memory
 from wake_gateway.brake.values.passages import Source, entering
-from wake_gateway.brake.values.storage import StateStorage
+from wake_gateway.brake.values.storage.interface import MARK_SECONDS
+from wake_gateway.brake.values.storage.state import StateStorage
 from wake_gateway.brake.values.tracker import Agent, Arrival, ModelReply, Tracker
 from wake_gateway.brake.values.unread import Unread
 from wake_gateway.identity.caller import Caller
@@ -41,9 +45,16 @@ class ContentTracking:
     """Follows content into and out of agents, and judges values. Its coroutines raise StateError."""
 
     def __init__(
-        self, store: Store, origins: LocalOrigins | SharedOrigins, agents: AgentRegistry, flow: FlowRules, window: float
+        self,
+        store: Store,
+        key: StateKey,
+        origins: LocalOrigins | SharedOrigins,
+        agents: AgentRegistry,
+        flow: FlowRules,
+        window: float,
     ) -> None:
-        self.storage = StateStorage(store)
+        self.storage = StateStorage(store, key)
+        self._claim = KeyClaim(store, key, MARK_SECONDS, self.storage.mark_all_routes)
         self._store, self._origins, self._agents = store, origins, agents
         self._memories = OrderedDict[str, Memory]()
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
@@ -63,6 +74,16 @@ class ContentTracking:
         self._memories.clear()
         self._untouched.clear()
         self.storage.forget()
+
+    async def check_key(self) -> None:
+        self.storage.has_wrong_key = await self._store.run_priority(self._claim.is_anothers)
+
+    async def renew_key(self) -> None:
+        self.storage.has_wrong_key = await self._store.run_background(self._claim.is_anothers, True)
+
+    async def note_unfollowed(self, caller: Caller) -> None:
+        """For a gateway with the wrong key. Origins need none, so they tell the other replicas."""
+        await _written(self._origins.add(self._agents.sharing_with(caller), [UNFOLLOWED]))
 
     async def sweep(self) -> None:
         if self.is_on:
@@ -220,8 +241,7 @@ class ContentTracking:
             fresh and self._origins.add(holders, fresh),
             inherited and self._origins.renew(holders, inherited),
         ):
-            if isinstance(write, Future):
-                await asyncio.shield(asyncio.wrap_future(write))
+            await _written(write or None)
 
     async def _step[T](self, name: str, size: int, work: Callable[[Agent], T], *, searches: bool = True) -> T:
         """From now on, all that reaches this agent is read."""
@@ -265,3 +285,8 @@ class ContentTracking:
         self._memories.move_to_end(name)
         memory.used = time.monotonic()
         return memory
+
+
+async def _written(write: Future[None] | None) -> None:
+    if write is not None:
+        await asyncio.shield(asyncio.wrap_future(write))

@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from wake.schema.names import lineage
 from wake_collector.content import prints, segments
@@ -21,9 +22,8 @@ from wake_gateway.brake.policy.verdict import Call, Judgement, Trace, Verdict
 from wake_gateway.brake.state.runtime import Namespace
 from wake_gateway.brake.values.arguments import Arguments, Value
 from wake_gateway.brake.values.contexts import ContextReader, Outline, call_fingerprint, request_of
-from wake_gateway.brake.values.journal import Journal
 from wake_gateway.brake.values.judge import Finding, Judge, Vouchers
-from wake_gateway.brake.values.marks import Mark, marked_pieces, marks_for
+from wake_gateway.brake.values.marks import UNFOLLOWED, Mark, marked_pieces, marks_for
 from wake_gateway.brake.values.memory import Approved, Called, Memory, Replied, Tied, Turn
 from wake_gateway.brake.values.passages import (
     REFUSAL,
@@ -39,7 +39,8 @@ from wake_gateway.brake.values.passages import (
     result_prints,
     text_digest,
 )
-from wake_gateway.brake.values.storage import Storage, agent_fingerprint, route_fingerprint
+from wake_gateway.brake.values.storage.interface import Storage
+from wake_gateway.brake.values.storage.journal import Journal
 from wake_gateway.brake.values.transcript import Evidence
 from wake_gateway.brake.values.wording import described
 
@@ -225,10 +226,13 @@ class Tracker:
 
     def _note_forbidden(self, agent: Agent, calls: dict[int, Mark]) -> None:
         """Outlasts the journal, so that a forbidden result in an old conversation is never taken for a local tool's."""
-        for key, mark in (calls | {agent_fingerprint(agent.name): Mark("", ())}).items():
+        for key, mark in calls.items():
             if agent.now - agent.memory.marked.get((key, mark), 0) > REMARKED_SECONDS:
                 self._storage.add_marks(agent.name, {key: mark}, Namespace.FORBIDDEN_CALLS)
                 agent.memory.marked.put((key, mark), agent.now)
+        if agent.now - agent.memory.marked.get(agent.name, 0) > REMARKED_SECONDS:
+            self._storage.touch(agent.name)
+            agent.memory.marked.put(agent.name, agent.now)
 
     def _passages(
         self,
@@ -241,12 +245,8 @@ class Tracker:
         source, is_talk = Source(Role.RESULT, arrival.origin), arrival.form == "a2a"
         pieces, given = [], result_prints(texts, structured)
         if self._storage.may_have_marks():
-            for mark in (
-                ()
-                if is_talk
-                else self._storage.find_marks([route := route_fingerprint(arrival.origin[0])]).get(route, ())
-            ):
-                source = source._replace(carried=(*source.carried, *mark.origins))
+            if not is_talk and (origins := self._storage.route_origins(arrival.origin[0])):
+                source = source._replace(carried=tuple(origins))
             pieces = marked_pieces(
                 passage(source, given, arrival.event), arguments.prints if arguments else b"", self._storage.find_marks
             )
@@ -264,6 +264,11 @@ class Tracker:
     def _mark(
         self, agent: Agent, plain: Mark, values: Sequence[Value], evidence: Sequence[Evidence], call: str
     ) -> None:
+        if UNFOLLOWED in plain.origins:
+            # A mark would keep it for weeks after the replica has been given its key.
+            plain = replace(plain, origins=tuple(each for each in plain.origins if each != UNFOLLOWED))
+        if not plain.origins:
+            return
         if marks := marks_for(
             values, [Judge(self._anyone, each) for each in evidence], agent.memory.copies, plain, call
         ):

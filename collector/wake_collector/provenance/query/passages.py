@@ -85,7 +85,7 @@ def passages(text: str) -> Iterator[Passage]:
 
 def _unwrapped(text: str) -> str:
     """With each IBAN on one line, since a passage ends with its line."""
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for _, (start, end) in grouped_ibans(text) if "\n" in text else ():
         pieces += text[done:start], " ".join(text[start:end].replace(">", " ").split())
         done = end

@@ -9,7 +9,7 @@ from wake_gateway.brake.policy.flow import FlowRules
 from wake_gateway.brake.state.database import StateError
 from wake_gateway.brake.values.memory import Approved, Began, Called, Cut, Memory, Replied, Tied
 from wake_gateway.brake.values.passages import Passage, Source
-from wake_gateway.brake.values.storage import JOURNAL_SECONDS, Row, Storage
+from wake_gateway.brake.values.storage.interface import JOURNAL_SECONDS, Row, Storage
 
 MAX_JOURNAL_BYTES = 32 << 20
 """For each agent. At this size, the older half is forgotten."""
@@ -38,14 +38,14 @@ class Journal:
             self.save(agent, memory, now)
             self._load(agent, memory, now)
         elif self._storage.is_shared:
-            _apply(memory, self._storage.rows(agent, memory.next_row))
+            self._apply(memory, self._storage.rows(agent, memory.next_row))
 
     def save(self, agent: str, memory: Memory, now: float) -> None:
         while memory.unsaved:
             if self._storage.append(agent, Row(memory.next_row, msgspec.msgpack.encode(memory.unsaved), now)):
                 memory.next_row, memory.unsaved = memory.next_row + 1, []
             else:
-                _apply(memory, self._storage.rows(agent, memory.next_row))
+                self._apply(memory, self._storage.rows(agent, memory.next_row))
 
     def _load(self, agent: str, memory: Memory, now: float) -> None:
         rows = self._storage.rows(agent, 0)
@@ -59,7 +59,7 @@ class Journal:
             memory.reset()
             if is_full:
                 first = _middle(recent, first)
-            _apply(memory, recent[first:])
+            self._apply(memory, recent[first:])
             if not (is_full := _is_full(memory)):
                 break
         memory.oldest = recent[first].written if recent[first:] else now
@@ -72,6 +72,17 @@ class Journal:
             self.save(agent, memory, now)
             self._storage.drop_rows(agent, recent[first - 1].number + 1)
 
+    def _apply(self, memory: Memory, rows: Sequence[Row]) -> None:
+        for row in rows:
+            try:
+                # What another key encrypted is as good as forgotten.
+                entries = _decode(row.entries) if row.entries else [Cut(row.written + self._window)]
+            except msgspec.DecodeError as error:
+                raise StateError(f"the brake's state holds a damaged journal: {error}") from None
+            for entry in entries:
+                memory.apply(entry)
+            memory.next_row = row.number + 1
+
 
 def _is_full(memory: Memory) -> bool:
     return memory.must_shrink or memory.size >= MAX_JOURNAL_BYTES
@@ -83,14 +94,3 @@ def _middle(rows: Sequence[Row], first: int) -> int:
     while first < len(rows) and left > 0:
         first, left = first + 1, left - len(rows[first].entries)
     return first
-
-
-def _apply(memory: Memory, rows: Sequence[Row]) -> None:
-    for row in rows:
-        try:
-            entries = _decode(row.entries)
-        except msgspec.DecodeError as error:
-            raise StateError(f"the brake's state holds a damaged journal: {error}") from None
-        for entry in entries:
-            memory.apply(entry)
-        memory.next_row = row.number + 1

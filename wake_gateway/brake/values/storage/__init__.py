@@ -1,0 +1,1 @@
+"""Where each agent's journal and marks are kept."""
