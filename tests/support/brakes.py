@@ -68,7 +68,7 @@ class Gateway:
     def __init__(self, config, *, create=True):
         if create:
             setup.create(config)
-        if config.state.url:
+        if config.state.url and not (config.home / "keys").exists():
             (key := config.home / KEY_FILE).parent.mkdir(parents=True, exist_ok=True)
             key.write_text(SHARED_KEY)
         self.config, self.events = config, []
