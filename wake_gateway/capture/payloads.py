@@ -2,7 +2,9 @@
 
 import base64
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from hashlib import sha256
+from operator import attrgetter
 
 import msgspec
 from msgspec import Raw
@@ -15,6 +17,7 @@ from wake_gateway.protocols.contexts import ModelContext
 LARGE_BYTES = 16 << 10
 
 _encode = msgspec.json.Encoder().encode
+_json, _remarks = attrgetter("json"), attrgetter("kinds", "is_truncated", "pieces")
 
 
 class LargeValue:
@@ -96,6 +99,8 @@ def marked_truncated(payload: Payload) -> Payload:
 
 def object_payload(members: Mapping[str, Payload], *, mark: bool = False) -> Payload:
     """The keys are Wake's own, and need no escaping. `mark` adds "truncated" when any member was truncated."""
+    if not any(map(any, map(_remarks, members.values()))):
+        return Payload(_template(*members) % tuple(map(_json, members.values())))
     texts: list[bytes] = []
     pieces: list[bytes | LargeValue] = []
     kinds: set[str] = set()
@@ -110,6 +115,11 @@ def object_payload(members: Mapping[str, Payload], *, mark: bool = False) -> Pay
     texts.append(b',"truncated":true}' if mark and is_truncated else b"}")
     text, named = b"".join(texts), tuple(sorted(kinds)) if kinds else ()
     return Payload(b"", named, is_truncated, (*pieces, text)) if pieces else Payload(text, named, is_truncated)
+
+
+@lru_cache(maxsize=64)
+def _template(*keys: str) -> bytes:
+    return b"{%b}" % b",".join(b'"%b":%%b' % key.encode() for key in keys)
 
 
 def withheld(payload: Payload) -> Payload:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 from wake_gateway.identity.caller import Caller
-from wake_gateway.protocols.http import Head, Unreadable, index
+from wake_gateway.protocols.http import Head, Unreadable, index, without
 
 SHORTEST_SIGNATURE = 43
 MAX_TOKENS_READ = 16
@@ -30,9 +30,9 @@ def without_tokens(head: Head, caller: Caller, is_for_wake: Callable[[bytes], bo
         tokens = _JWT.findall(text) if b"eyJ" in text else ()
         return len(tokens) > MAX_TOKENS_READ or any(map(is_for_wake, tokens))
 
-    proof = caller.credential_headers
-    fields = [field for field in head.fields if field[0].lower() not in proof and not holds_token(b" ".join(field))]
-    target = head.target
+    fields, target = without(head.fields, caller.credential_headers), head.target
+    if holds_token(b"\n".join(map(b" ".join, fields))):
+        fields = [field for field in fields if not holds_token(b" ".join(field))]
     if holds_token(target.encode("latin-1")):
         path, _, query = target.partition("?")
         if holds_token(path.encode("latin-1")):

@@ -1,7 +1,7 @@
 """HTTP messages as values."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -136,7 +136,7 @@ def size_of(fields: Fields) -> int:
     return sum(len(name) + len(value) + 4 for name, value in fields)
 
 
-def without(fields: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> Fields:
+def without(fields: Iterable[tuple[bytes, bytes]], names: Container[bytes]) -> Fields:
     return [field for field in fields if field[0].lower() not in names]
 
 

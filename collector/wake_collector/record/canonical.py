@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 from decimal import Decimal
+from itertools import compress, filterfalse
+from operator import not_
 from typing import Any
 
 import msgspec
@@ -32,11 +34,12 @@ _SIGNED = frozenset(filter(_is_signed, VOCABULARY))
 
 
 def signed_bytes(event: Event) -> bytes:
-    attributes = {
-        key: value if type(value) in _PLAIN else _exact(value)
-        for key, value in event.attributes.items()
-        if key in _SIGNED or (key not in VOCABULARY and _is_signed(key))
-    }
+    attributes = event.attributes.copy()
+    for key in filterfalse(_SIGNED.__contains__, event.attributes):
+        if key in VOCABULARY or not _is_signed(key):
+            del attributes[key]
+    for key in compress(attributes, map(not_, map(_PLAIN.__contains__, map(type, attributes.values())))):
+        attributes[key] = _exact(attributes[key])
     return encode_json(
         {
             "attributes": attributes,
@@ -56,7 +59,7 @@ def encode_json(value: object) -> bytes:
 
 def _exact(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return [item if type(item) in _PLAIN else _exact(item) for item in value]
+        return value if _PLAIN.issuperset(map(type, value)) else list(map(_exact, value))
     if isinstance(value, Mapping):
         return {key: _exact(item) for key, item in value.items()}
     return msgspec.Raw(_as_ecmascript(value)) if isinstance(value, float) else value

@@ -1,6 +1,8 @@
 """Events as an OTLP trace request, in OTLP's JSON encoding."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, Final, Generic, TypeVar
 
 import msgspec
@@ -117,7 +119,11 @@ def read_response(body: bytes, was_taken: bool) -> ExportResponse:
 
 
 def _pairs(attributes: dict[str, Any]) -> list[_Pair]:
-    return [_Pair(key, _Text(value) if type(value) is str else _any_value(value)) for key, value in attributes.items()]
+    """Most values are text, so all are wrapped as text at C speed, and the others mended."""
+    pairs = list(map(_Pair, attributes, map(_Text, attributes.values())))
+    for pair in compress(pairs, map(is_not, map(type, attributes.values()), repeat(str))):
+        pair.value = _any_value(attributes[pair.key])
+    return pairs
 
 
 def _payload_value(payload: bytes) -> object:

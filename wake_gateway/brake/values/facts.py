@@ -39,7 +39,8 @@ class FactFinder:
                 holders = self._agents.holders(caller).read_from
                 if match.reads_origins or call.follows or self._origins.may_violate(holders, match.rules):
                     origins[caller] = await self._origins.of(holders)
-            if match.rules and (rules := rules_to_judge(call, snapshot, origins)):
+            has_origins = origins or caller.chain_truncated or call.follows
+            if has_origins and (rules := rules_to_judge(call, snapshot, origins)):
                 held = origins.get(caller) or await self._origins.of(self._agents.holders(caller).read_from)
                 # A rule with no judgement fires.
                 if UNFOLLOWED not in held:

@@ -27,7 +27,7 @@ def encoding_for(mean_event_bytes: float) -> OtlpEncoding:
 
 def fit_integers(event: Event) -> None:
     """Protobuf would send one that is past 63 bits as text, which must be what is signed."""
-    for key, value in event.attributes.items():
+    for key, value in event.attributes.items() if int in map(type, event.attributes.values()) else ():
         if type(value) is int and value.bit_length() > 63:
             event.attributes[key] = str(value)
 

@@ -154,7 +154,8 @@ class Reservation:
 
     def resize(self, size: int) -> None:
         """Raises NoRoom, and then holds what it held before."""
-        size = size if size > UNCOUNTED_BYTES else 0
+        if (size := size if size > UNCOUNTED_BYTES else 0) == self._held:
+            return
         if (more := size - self._held) > 0 and more > self.shares.room_for(self.share):
             raise NoRoom(self.share)
         self.share.bytes += more
