@@ -1,16 +1,31 @@
-"""The three ways in which a reply's body passes: event by event, held until whole, or as it comes."""
+"""The three ways in which a reply passes: event by event, held until whole, or as it comes."""
 
 from typing import Protocol
 
+from wake_gateway.core import cors
+from wake_gateway.core.discovery import Discovery
 from wake_gateway.core.handlers.base import ProtocolHandler
+from wake_gateway.core.routes import Outgoing
 from wake_gateway.protocols.codings import decoder_for
-from wake_gateway.protocols.http import MAX_BODY_BYTES, Fields, Refused, media_type, size_in_words, without
+from wake_gateway.protocols.http import (
+    HOP_HEADERS,
+    MAX_BODY_BYTES,
+    Fields,
+    Refused,
+    index,
+    media_type,
+    size_in_words,
+    without,
+)
 from wake_gateway.protocols.sse import Splitter, SseEvent
 
 MAX_INFLATED_CHUNK_BYTES = 16 << 20
 
 _CODING = frozenset((b"content-encoding",))
 _ABOUT_THE_BODY = _CODING | {b"etag", b"content-md5", b"content-digest", b"digest"}
+# Only this gateway speaks for the brake and for browsers, and Alt-Svc would send the caller elsewhere.
+_NEVER_RETURNED = HOP_HEADERS | cors.UPSTREAM_HEADERS | {b"wake-halt", b"wake-halts", b"alt-svc"}
+_NEVER_RETURNED_WITH_LENGTH = _NEVER_RETURNED - {b"content-length"}
 
 
 class BodyMode(Protocol):
@@ -127,7 +142,24 @@ class StreamedBody:
         return b""
 
 
-def mode_for(
+def read_reply_head(
+    handler: ProtocolHandler, discovery: Discovery, sent: Outgoing, status: int, fields: Fields
+) -> BodyMode:
+    """How its body is to be carried, with the fields to send. Raises Refused."""
+    headers = index(fields)
+    if status < 200 or headers.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
+        raise Refused(502, "Wake can't pass this reply on: it switches protocol or transfer encoding.")
+    if status == 407 and sent.route.proxy is not None:
+        raise Refused(502, f"Wake can't reach the upstream of {sent.route.title}: its proxy wants a credential.")
+    has_body = sent.method != "HEAD" and status not in (204, 304)
+    mode = _mode_for(handler, status, headers, fields, has_body=has_body)
+    keeps_length = isinstance(mode, StreamedBody) or not has_body
+    passed = without(mode.fields, _NEVER_RETURNED_WITH_LENGTH if keeps_length else _NEVER_RETURNED)
+    mode.fields = handler.on_head(status, headers, discovery.lead_back(handler.context, status, headers, passed))
+    return mode
+
+
+def _mode_for(
     handler: ProtocolHandler, status: int, headers: dict[bytes, bytes], fields: Fields, *, has_body: bool
 ) -> BodyMode:
     if not has_body:

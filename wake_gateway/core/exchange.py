@@ -1,22 +1,20 @@
 """One request and its reply, from the first header to the last byte."""
 
 import asyncio
-import logging
 from concurrent.futures import Future
 from time import perf_counter, time
 
-from wake_collector.errors import WakeError
 from wake_gateway.brake.policy.verdict import Denial, Reserved, Verdict
 from wake_gateway.brake.tracking.open_calls import Stage
 from wake_gateway.core import bodies, cors, discovery, metrics
 from wake_gateway.core.admission import local_tools
 from wake_gateway.core.admission.hold import Hold
+from wake_gateway.core.admission.refusals import problem_for, record_denial
 from wake_gateway.core.admission.requests import admit
 from wake_gateway.core.context import RequestContext
 from wake_gateway.core.gateway import UNSENT, Gateway
 from wake_gateway.core.handlers.base import ProtocolHandler
 from wake_gateway.core.handlers.choice import handler_for
-from wake_gateway.core.handlers.denials import denied_event
 from wake_gateway.core.handlers.effects import Effect
 from wake_gateway.core.handlers.model import ModelHandler
 from wake_gateway.core.interfaces import Downstream, Peer
@@ -26,9 +24,7 @@ from wake_gateway.core.request_body import QUICK_BYTES, SKIMMED_BYTES, RequestBo
 from wake_gateway.core.router import denial_on, early_error_reply
 from wake_gateway.core.routes import Outgoing
 from wake_gateway.identity.caller import Caller
-from wake_gateway.protocols.codings import CodingError
 from wake_gateway.protocols.http import (
-    HOP_HEADERS,
     ErrorReply,
     Fields,
     Head,
@@ -36,7 +32,6 @@ from wake_gateway.protocols.http import (
     Refused,
     Reply,
     index,
-    without,
 )
 
 MAX_REDIRECTS = 4
@@ -45,12 +40,6 @@ AWAITED_BYTES = 1 << 20
 ALWAYS_KEPT_BYTES = 1 << 20
 """When memory is scarce, a download or a stream passes whole, and only about this much of it is recorded."""
 
-logger = logging.getLogger("wake")
-
-# Only this gateway speaks for the brake and for browsers, and Alt-Svc would send the caller elsewhere.
-_NEVER_RETURNED = HOP_HEADERS | cors.UPSTREAM_HEADERS | {b"wake-halt", b"wake-halts", b"alt-svc"}
-_NEVER_RETURNED_WITH_LENGTH = _NEVER_RETURNED - {b"content-length"}
-_FAULT = Problem(500, "Wake refused this call, because of a fault in the gateway. Its operator's log has the cause.")
 _UNNOTED = Problem(503, "Wake stopped this call, because the brake's state can't be written, or its record made.")
 
 
@@ -263,20 +252,8 @@ class Exchange:
         if not self.may_go_on() or handler is None or sent is None:
             return None
         try:
-            headers = index(fields)
-            if status < 200 or headers.get(b"transfer-encoding", b"chunked").lower() != b"chunked":
-                raise Refused(502, "Wake can't pass this reply on: it switches protocol or transfer encoding.")
-            if status == 407 and sent.route.proxy is not None:
-                raise Refused(
-                    502, f"Wake can't reach the upstream of {sent.route.title}: its proxy wants a credential."
-                )
-            has_body = sent.method != "HEAD" and status not in (204, 304)
-            mode = bodies.mode_for(handler, status, headers, fields, has_body=has_body)
-            keeps_length = isinstance(mode, bodies.StreamedBody) or not has_body
-            passed = without(mode.fields, _NEVER_RETURNED_WITH_LENGTH if keeps_length else _NEVER_RETURNED)
-            passed = self._gateway.router.discovery.lead_back(handler.context, status, headers, passed)
-            mode.fields = handler.on_head(status, headers, passed) + self._cors
-            self._mode = mode
+            mode = self._mode = bodies.read_reply_head(handler, self._gateway.router.discovery, sent, status, fields)
+            mode.fields = mode.fields + self._cors
             self._apply(handler)
             self._hold_reply(mode.size)
             return None if isinstance(mode, bodies.BufferedBody) else mode.fields
@@ -436,32 +413,14 @@ class Exchange:
         return error
 
     def _record_denial(self, handler: ProtocolHandler, problem: Problem) -> None:
-        gateway, context, is_cut = self._gateway, handler.context, self.is_begun or self._mode is not None
-        metrics.count_denial(problem.causes[0], is_cut=is_cut)
-        if not is_cut:
-            metrics.count_request(context.route, "refused")
-            if gateway.breakers.counts_refusals and problem.status == 403:
-                gateway.breakers.refused(handler.calls(), problem.causes[0])
-            if not self._memory.share.may_log_refusal():
-                gateway.refusals.add(context, problem)
-                return
-        try:
+        def cut() -> None:
             try:
-                denied = handler.denied_calls()
                 if self.is_begun:
                     handler.cancel(problem)
             finally:
                 self._finish(handler, None, "cut")
-            events = [denied_event(context, each, problem, is_cut=is_cut) for each in denied]
-        except Exception:
-            gateway.sink.lose("unloggable", 1)
-            raise
-        # A batch's refusal is one for each of its calls.
-        for place, event in enumerate(events):
-            if is_cut or not place or self._memory.share.may_log_refusal():
-                gateway.applier.apply((event,))
-            else:
-                gateway.refusals.add(context, problem)
+
+        record_denial(self._gateway, handler, self._memory.share, problem, cut if self._was_sent else None)
 
     def _finish(self, handler: ProtocolHandler, failure: Problem | None, outcome: str) -> None:
         if not self.is_begun:
@@ -509,14 +468,8 @@ class Exchange:
                 self._handler.keeps_more = False
 
     def _problem_for(self, error: Exception) -> Problem:
-        if isinstance(error, NoRoom) and (self.is_begun or self._mode is not None):
-            return error.after_sending
-        if isinstance(error, Refused):
-            return error.problem
-        if isinstance(error, CodingError):
-            return Problem(502, f"Wake can't pass this reply on: {error}.")
-        if isinstance(error, WakeError):
-            return Problem(503, f"Wake stopped this call: {error}.")
-        metrics.FAULTS.inc()
-        logger.error("Wake ended a call because of a fault of its own.", exc_info=error)
-        return _FAULT
+        return problem_for(error, was_sent=self._was_sent)
+
+    @property
+    def _was_sent(self) -> bool:
+        return self.is_begun or self._mode is not None

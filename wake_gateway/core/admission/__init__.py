@@ -1,1 +1,1 @@
-"""Asks the brake whether a call may go, and holds one that a rule asks a person about."""
+"""Asks the brake whether a call may go, holds one that a rule asks a person about, and records a refusal."""
