@@ -134,7 +134,7 @@ def test_a_claim_passes_to_another_key_only_once_it_is_abandoned(tmp_path, postg
         wait(key_claim.ABANDONED_SECONDS + 1)
         first.run(first.brake.content.renew_key())
     with Rig(tmp_path / "second", TOML, url) as second:
-        assert second.brake.problems()
+        assert "a new key, wait instead: this ends about 10 minutes" in second.brake.problems()[0]
         wait(key_claim.ABANDONED_SECONDS + 1)
         second.run(second.brake.content.renew_key())
         assert not second.brake.problems()

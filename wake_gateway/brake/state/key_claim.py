@@ -18,7 +18,8 @@ RENEW_SECONDS, ABANDONED_SECONDS = 60, 600
 
 WRONG_KEY = (
     f"its {KEY_FILE} is not the other replicas' key. So flow rules fire on every agent that calls it, and approvals "
-    "don't pass between them and it. Copy that file from another replica, and restart"
+    "don't pass between them and it. Copy that file from another replica, and restart. If you gave every replica "
+    f"a new key, wait instead: this ends about {ABANDONED_SECONDS // 60} minutes after the last old one stopped"
 )
 
 _NAME = "state"
