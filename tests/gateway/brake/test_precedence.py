@@ -1,9 +1,13 @@
 import asyncio
+import threading
 
 import pytest
 
+from tests.support.brakes import OPERATOR, Gateway, caller, configure, tool
+from tests.support.ports import PATIENCE
 from wake_gateway.brake import precedence
 from wake_gateway.brake.precedence import CALLS_PER_TURN, Precedence
+from wake_gateway.brake.state.store import BACKGROUND_THREADS
 
 pytestmark = pytest.mark.anyio
 
@@ -63,3 +67,19 @@ async def test_it_turns_itself_off(monkeypatch):
     gate.shorten_turns()
     await gate.turn()
     assert not gate.is_on
+
+
+async def test_a_halt_and_its_lift_wait_behind_no_calls_queries(tmp_path, postgres):
+    async with Gateway(configure(tmp_path, url=postgres.database())) as gateway:
+        assert await gateway.cause(tool("support")) is None
+        gateway.brake.screen(caller("support/helper"), None)
+        release, store = threading.Event(), gateway.brake.store
+        queries = [store.run_background(release.wait) for _ in range(BACKGROUND_THREADS)]
+        try:
+            async with asyncio.timeout(PATIENCE):
+                halt = await gateway.halt("support/helpr", "stranger")
+                assert halt.confirmed
+                assert (await gateway.control.lift(OPERATOR, halt.id)).confirmed
+        finally:
+            release.set()
+        await asyncio.gather(*queries)

@@ -110,7 +110,7 @@ class Approvals:
         await self._store.run_background(self._rows.drop_expired_contents)
 
     async def approvals(self, _operator: str) -> list[OpenRequest]:
-        return await self._store.run_background(self._rows.open_requests)
+        return await self._store.run_priority(self._rows.open_requests)
 
     async def approve(self, operator: str, id: str, reason: str = "") -> ApprovalRequest:
         return await self._answer(operator, id, "approved", reason)
@@ -125,7 +125,7 @@ class Approvals:
         if len(reason) > MAX_REASON_LENGTH:
             raise WakeError(f"the reason is longer than {MAX_REASON_LENGTH} characters")
         name = name.strip().lower().removeprefix("approval:")
-        request = (await self._store.run_background(self._rows.standing)).get(name)
+        request = (await self._store.run_priority(self._rows.standing)).get(name)
         if request is None:
             raise WakeError(f"no request {name} is open. It may have expired: `wake approvals` lists the open ones")
         # An approval may be withdrawn until its call is made.
@@ -140,7 +140,7 @@ class Approvals:
         await self._journal.commit(change_for(event))
         outcome = {}
         try:
-            outcome["applied"] = await self._store.run_background(self._rows.replace, request, answered)
+            outcome["applied"] = await self._store.run_priority(self._rows.replace, request, answered)
         finally:
             self._journal.close(event, time.time_ns(), outcome)
         if not outcome["applied"]:

@@ -49,7 +49,7 @@ class RoleContext:
     async def in_store[*A, T](self, work: Callable[[*A], T], *arguments: *A) -> T | None:
         """None if the store fails or is slow."""
         with suppress(StateError, TimeoutError):
-            return await asyncio.wait_for(self.replica.store.run_background(work, *arguments), STORE_SECONDS)
+            return await asyncio.wait_for(self.replica.store.run_priority(work, *arguments), STORE_SECONDS)
         return None
 
 

@@ -92,7 +92,7 @@ async def out_of_reach(brake: Brake, names: Sequence[str], outcome: ChangeResult
             f"{name} has never called with credentials of its own. The gateway alone can't stop calls that it makes "
             f"with {parent}'s. {inside}. To be sure: wake halt {parent}"
         )
-        notes += await brake.store.run_background(_spelling_hints, brake, name)
+        notes += await brake.store.run_priority(_spelling_hints, brake, name)
     return notes
 
 

@@ -18,7 +18,7 @@ async def confirm_frozen(
     """Returns the ids of all the sandboxes that still run, covered or not. Raises StateError."""
     for pause in pauses(timeout):
         await asyncio.sleep(pause)
-        found = await replica.store.run_background(stored_sandboxes, replica.store)
+        found = await replica.store.run_priority(stored_sandboxes, replica.store)
         covered = [each for each in found if each.covered_by(halt)]
         frozen = {each.id for each in covered if each.is_frozen_at(replica.state.epoch, version)}
         if len(frozen) == len(covered):
@@ -37,7 +37,7 @@ async def confirm_thawed(replica: Replica, lifted: Halt, timeout: float, outcome
     try:
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
-            found = await replica.store.run_background(stored_sandboxes, replica.store)
+            found = await replica.store.run_priority(stored_sandboxes, replica.store)
             halts = replica.snapshot.halts
             freed = [each for each in found if each.covered_by(lifted) and not any(map(each.covered_by, halts))]
             if all(each.state == "running" or each.is_frozen_at(epoch, version) for each in freed):

@@ -35,7 +35,7 @@ async def confirm_processes(
         for pause in pauses(timeout):
             await asyncio.sleep(pause)
             await processes.save()
-            found = await replica.store.run_background(concerned, list(lacking) or None)
+            found = await replica.store.run_priority(concerned, list(lacking) or None)
             having |= {key: each for key, each in found.items() if each.has_version(replica.state.epoch, version)}
             lacking = {key: each for key, each in found.items() if key not in having}
             is_early = time.monotonic() - start < UNPROVEN_SECONDS

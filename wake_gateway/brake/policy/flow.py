@@ -48,6 +48,7 @@ class FlowRules:
         )
         """Whether a verdict may depend on the results of local tools."""
         self.violated_by = lru_cache(CACHED_ORIGINS)(self._violated_by)
+        self.matters = lru_cache(CACHED_ORIGINS)(self._matters)
 
     def _judges(self, caller: Caller) -> bool:
         """Whether a rule may judge the values of this caller, or of one that shares its content."""
@@ -60,7 +61,7 @@ class FlowRules:
             if rule.arguments is not None
         )
 
-    def matters(self, origin: Origin) -> bool:
+    def _matters(self, origin: Origin) -> bool:
         """Whether some verdict may depend on it."""
         return self.watches_all or self.violated_by(origin) != 0
 

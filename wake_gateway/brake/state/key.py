@@ -71,7 +71,7 @@ def load_key(home: Path) -> StateKey:
     except OSError as error:
         advice = "" if home.exists() else ". Run `wake init`"
         raise WakeError(f"can't use the key {path}: {error.strerror}{advice}") from None
-    raise WakeError(f"the key {path} is damaged. Restore it, or remove it to have another made")
+    raise WakeError(f"the key {path} is damaged. Restore it, or write a new one with `openssl rand -hex 32`")
 
 
 def _new_secret(home: Path) -> bytes:

@@ -60,13 +60,13 @@ class WriteBehind:
         unsaved = [(row.value, row.until) for name in names if (row := self.unsaved.get((namespace, name)))]
         return unsaved + await self._store.query(self._store.runtime.get, namespace, names)
 
-    async def save(self) -> None:
+    async def save(self, *, is_urgent: bool = False) -> None:
         """On return every earlier row is stored, and no earlier attempt can still write one again."""
         async with self._saving:
             if attempts := self._attempts.copy():
                 await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, attempts), return_exceptions=True))
             if rows := list(self.unsaved.copy().values()):
-                await self._store.run_background(self._write, rows)
+                await (self._store.run_priority if is_urgent else self._store.run_background)(self._write, rows)
 
     def _try_to_write(self, rows: Sequence[ExpiringRow]) -> None:
         with suppress(StateUnavailable):

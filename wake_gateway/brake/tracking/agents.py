@@ -138,7 +138,7 @@ class AgentRegistry:
             unsaved, self._unsaved = self._unsaved, {}
             try:
                 if unsaved:
-                    await self._store.run_background(self._write_callers, unsaved)
+                    await self._store.run_priority(self._write_callers, unsaved)
             except (StateError, asyncio.CancelledError):
                 self._unsaved = dict(islice((unsaved | self._unsaved).items(), MAX_UNSAVED))
                 raise

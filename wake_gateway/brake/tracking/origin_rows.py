@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.state.runtime import ExpiringRow, Namespace, RuntimeStore
 from wake_gateway.brake.tracking.origin_entries import Entry, Held
+
+CACHED_ROWS = 8192
 
 type Expiries = dict[str, dict[Origin, float]]
 """When each origin of each holder expires."""
@@ -15,8 +18,8 @@ def read(runtime: RuntimeStore, holders: Iterable[str] | None, unsaved: Iterable
     """The live origins of `holders`, or of all if that is None, together with those in `unsaved`."""
     found: Expiries = {}
     for value, until in runtime.get(Namespace.ORIGINS, holders) + [(each.value, each.until) for each in unsaved]:
-        route, name, holder = json.loads(value)
-        found.setdefault(holder, {})[route, name] = until
+        holder, origin = _decoded(value)
+        found.setdefault(holder, {})[origin] = until
     return found
 
 
@@ -25,11 +28,12 @@ def read_held(runtime: RuntimeStore, holders: Iterable[str]) -> dict[str, Held]:
     until: Expiries = {holder: {} for holder in holders}
     found = {holder: Held(holder, origins, {}) for holder, origins in until.items()}
     for value, expiry in runtime.get_from((Namespace.ORIGINS, Namespace.ENTRIES), until):
-        route, name, holder, *entries = json.loads(value)
-        if entries:
-            found[holder].entries[route, name] = {first: Entry(*entry) for first, entry in entries[0].items()}
+        if value.endswith(b"}]"):
+            route, name, holder, entries = json.loads(value)
+            found[holder].entries[route, name] = {first: Entry(*entry) for first, entry in entries.items()}
         else:
-            until[holder][route, name] = expiry
+            holder, origin = _decoded(value)
+            until[holder][origin] = expiry
     return found
 
 
@@ -40,3 +44,10 @@ def row(holder: str, origin: Origin, until: float) -> ExpiringRow:
 def entries_row(holder: str, origin: Origin, entries: Mapping[str, Entry], until: float) -> ExpiringRow:
     value = json.dumps([*origin, holder, entries]).encode()
     return ExpiringRow(Namespace.ENTRIES, holder, value, until, json.dumps(origin))
+
+
+@lru_cache(CACHED_ROWS)
+def _decoded(value: bytes) -> tuple[str, Origin]:
+    """On replicas, each call reads all of its caller's origins again."""
+    route, name, holder = json.loads(value)
+    return holder, (route, name)

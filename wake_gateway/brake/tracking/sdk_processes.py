@@ -61,7 +61,10 @@ class SdkProcesses:
         self._store, self._save_soon = store, save_soon
         self._stored = BoundedDict[str, tuple[tuple[str, ...], float]](CACHED_PROCESSES)
         self._rows = WriteBehind(store)
-        self.save = self._rows.save
+
+    async def save(self) -> None:
+        """A halt waits for these rows, which hold its confirmations."""
+        await self._rows.save(is_urgent=True)
 
     def forget(self) -> None:
         self._stored.clear()

@@ -115,7 +115,7 @@ class AttachedSandbox:
         async with self.saving:
             stored, now = self.stored(), time.monotonic()
             if not self.has_stopped and (stored != self._saved or now - self._saved_at > PRESENT_SECONDS / 3):
-                await self._brake.store.query(save_sandbox, self._brake.store, stored)
+                await self._brake.store.run_priority(save_sandbox, self._brake.store, stored)
                 self._saved, self._saved_at = stored, now
 
     def stored(self) -> StoredSandbox:

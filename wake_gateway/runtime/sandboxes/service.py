@@ -179,7 +179,7 @@ class Sandboxes:
             sandbox.record(Change(sandbox.recorded + 1, new_event_id(), "stop", time.time_ns(), "wake run was killed"))
         with suppress(StateError):
             async with sandbox.saving:
-                await self._brake.store.query(remove_sandbox, self._brake.store, sandbox.spec.id)
+                await self._brake.store.run_priority(remove_sandbox, self._brake.store, sandbox.spec.id)
         if sandbox.has_stopped and sandbox.spec.charter:
             with suppress(WakeError):
                 await ControlService(self._brake).end_charter(OWNER_ID, sandbox.spec.charter, "its run has ended")
