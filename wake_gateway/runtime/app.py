@@ -127,7 +127,7 @@ class GatewayApp:
         methods["attach_sandbox"] = self._sandboxes.attach
         control = control_app(self._brake, identity.operator, methods)
         rules = rules_app(self._brake, identity.identify)
-        hurry = self._brake.replica.precedence.shorten_turns
+        hurry = self._brake.replica.precedence.note_connection
         await self._serve(control, "control_listen", settings.control_listen, identity.control_context(), hurry)
         await self._serve(rules, "rules_listen", settings.rules_listen, self._tls_at(settings.rules_listen))
         if (address := settings.metrics_listen) is not None:

@@ -18,6 +18,12 @@ def patient(monkeypatch):
     monkeypatch.setattr(precedence, "SHORT_TURNS_SECONDS", 600)
 
 
+@pytest.fixture
+def may_query():
+    (event := threading.Event()).set()
+    return event
+
+
 def calls(gate, count, started):
     async def call(number):
         await gate.turn()
@@ -26,34 +32,34 @@ def calls(gate, count, started):
     return [asyncio.create_task(call(number)) for number in range(count)]
 
 
-async def test_calls_wait_for_control_work_and_then_start_in_order_a_few_a_turn():
-    gate, started = Precedence(), []
+async def test_calls_wait_for_control_work_and_then_start_in_order_a_few_a_turn(may_query):
+    gate, started = Precedence(may_query), []
     with gate.hold_calls():
         waiting = calls(gate, 20, started)
         with gate.hold_calls():
             await asyncio.sleep(0)
         for _ in range(50):
             await asyncio.sleep(0)
-        assert started == []
+        assert (started, may_query.is_set()) == ([], False)
     while len(started) < 20:
         before = len(started)
         await asyncio.sleep(0)
         assert len(started) - before <= CALLS_PER_TURN
     await asyncio.gather(*waiting)
-    assert started == list(range(20))
+    assert (started, may_query.is_set()) == (list(range(20)), True)
 
 
-async def test_a_slow_store_holds_calls_only_so_long(monkeypatch):
+async def test_a_slow_store_holds_calls_only_so_long(monkeypatch, may_query):
     monkeypatch.setattr(precedence, "MAX_HOLD_SECONDS", 0.01)
-    gate, started = Precedence(), []
+    gate, started = Precedence(may_query), []
     with gate.hold_calls():
         await asyncio.wait_for(asyncio.gather(*calls(gate, 5, started)), 30)
     assert len(started) == 5
 
 
-async def test_a_strangers_connection_holds_no_call_and_a_cancelled_one_holds_no_other():
-    gate, started = Precedence(), []
-    gate.shorten_turns()
+async def test_a_cancelled_call_holds_no_other(may_query):
+    gate, started = Precedence(may_query), []
+    gate.note_connection()
     first, *others = calls(gate, 5, started)
     await asyncio.sleep(0)
     first.cancel()
@@ -61,10 +67,27 @@ async def test_a_strangers_connection_holds_no_call_and_a_cancelled_one_holds_no
     assert started == [1, 2, 3, 4]
 
 
-async def test_it_turns_itself_off(monkeypatch):
+async def test_each_operators_handshake_holds_calls_but_strangers_get_one_hold_between_them(monkeypatch, may_query):
+    monkeypatch.setattr(precedence, "STRANGERS_EVERY_SECONDS", 600)
+    gate = Precedence(may_query)
+    for _ in range(3):
+        gate.note_connection()
+        assert not may_query.is_set()
+        gate.note_operator()
+        await asyncio.sleep(0)
+        assert may_query.is_set()
+
+    gate.note_connection()
+    await gate.turn()
+    gate.note_connection()
+    assert may_query.is_set()
+
+
+async def test_it_turns_itself_off(monkeypatch, may_query):
     monkeypatch.setattr(precedence, "SHORT_TURNS_SECONDS", 0)
-    gate = Precedence()
-    gate.shorten_turns()
+    gate = Precedence(may_query)
+    gate.note_connection()
+    await gate.turn()
     await gate.turn()
     assert not gate.is_on
 

@@ -33,7 +33,8 @@ def control_app(
     ours += [queries.open_calls, queries.policies, queries.requests]
     ours += [brake.approvals.approvals, brake.approvals.approve, brake.approvals.deny]
     ours += [brake.pinning.tools, brake.pinning.approve_tools]
-    table = {name: _checked(method) for name, method in ({each.__name__: each for each in ours} | {**methods}).items()}
+    named = {each.__name__: each for each in ours} | {**methods}
+    table = {name: _checked(method, brake.replica.precedence.note_operator) for name, method in named.items()}
 
     async def answer(request: web.Request) -> web.Response:
         tls = request.transport.get_extra_info("ssl_object") if request.transport else None
@@ -50,11 +51,12 @@ def control_app(
     return app
 
 
-def _checked(method: Method) -> Callable[..., Any]:
+def _checked(method: Method, on_call: Callable[[], None]) -> Callable[..., Any]:
     """`method` with its arguments checked against its annotations, and its errors worded for a person."""
     types = typing.get_type_hints(method)
 
     async def call(operator: str, /, **given: Any) -> Any:
+        on_call()
         arguments = {}
         for name, value in given.items():
             if name not in types or name in ("operator", "return"):

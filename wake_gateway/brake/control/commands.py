@@ -68,18 +68,18 @@ class ControlService:
     ) -> ChangeResult:
         halt = Halt(**_common_fields("halt", operator, reason), fleet=fleet, agents=self._named(agents), tokens=tokens)
         began = time.monotonic()
-        try:
-            self._brake.require_state()
-            with self._replica.precedence.hold_calls():
+        with self._replica.precedence.hold_calls():
+            try:
+                self._brake.require_state()
                 await name_checks.require_known(self._brake, () if force else halt.agents)
                 outcome = await self._put_in_force("halt", halt, wait)
-        except StateError as error:
-            outcome = self._hold(halt, error)
-        else:
-            with suppress(StateError):
-                outcome.unseen += await name_checks.unknown_among(self._brake, halt.agents if force else ())
-                outcome.notes += await name_checks.out_of_reach(self._brake, halt.agents, outcome)
-                outcome.notes += await name_checks.unseen_tokens(self._brake, halt.tokens, outcome)
+            except StateError as error:
+                outcome = self._hold(halt, error)
+            else:
+                with suppress(StateError):
+                    outcome.unseen += await name_checks.unknown_among(self._brake, halt.agents if force else ())
+                    outcome.notes += await name_checks.out_of_reach(self._brake, halt.agents, outcome)
+                    outcome.notes += await name_checks.unseen_tokens(self._brake, halt.tokens, outcome)
         # Last, so that neither the halt's event nor its notice waits for IAM.
         await self._brake.aws.confirm(halt, began, min(wait, MAX_WAIT_SECONDS), outcome)
         outcome.notes += self._brake.aws.unreached(halt, self._brake.agents.knows)

@@ -58,7 +58,7 @@ class Replica:
         self.state = StateVersion()
         self.snapshot = PolicySnapshot([], rules)
         self.exchanges = InFlight()
-        self.precedence = Precedence()
+        self.precedence = Precedence(store.may_query)
         self.unsaved: dict[str, Halt] = {}
         """Halts that the store would not take."""
         self.storing: dict[str, Halt] = {}

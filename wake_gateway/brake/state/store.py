@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ MAX_DETAIL_BYTES = 7900
 """The limit on an announcement's detail. PostgreSQL takes 8,000 bytes in all."""
 BACKGROUND_THREADS = 8
 PRIORITY_THREADS = 4
+MAX_WAIT_SECONDS = 1
+"""For `may_query`, in case the loop that would set it has stopped."""
 
 DIRECTIVE_TABLES = {
     "wake_state": "format INTEGER PRIMARY KEY, epoch TEXT, reset_at DOUBLE PRECISION, "
@@ -111,6 +114,9 @@ class Store(ABC):
         self._directives = directives
         self._priority_threads = ThreadPoolExecutor(PRIORITY_THREADS, "wake-priority")
         self._background_threads = ThreadPoolExecutor(BACKGROUND_THREADS, "wake-background")
+        self.may_query = threading.Event()
+        """Background work waits for it. It is cleared while control work goes first."""
+        self.may_query.set()
 
     @abstractmethod
     def create(self, state: StateVersion, source: "Store | None" = None) -> bool:
@@ -163,6 +169,7 @@ class Store(ABC):
             database.disconnect()
 
     def close(self) -> None:
+        self.may_query.set()
         self._priority_threads.shutdown(wait=False)
         self._background_threads.shutdown(wait=False)
         self.disconnect()
@@ -172,7 +179,7 @@ class Store(ABC):
         return asyncio.wrap_future(self._priority_threads.submit(work, *arguments))
 
     def run_background[*A, T](self, work: Callable[[*A], T], *arguments: *A) -> "asyncio.Future[T]":
-        return asyncio.wrap_future(self._background_threads.submit(work, *arguments))
+        return asyncio.wrap_future(self._background_threads.submit(self._in_turn, lambda: work(*arguments)))
 
     async def query[*A, T](self, work: Callable[[*A], T], *arguments: *A) -> T:
         """Runs small blocking work that a call waits for."""
@@ -180,7 +187,11 @@ class Store(ABC):
 
     def submit_write[*A](self, work: Callable[[*A], None], *arguments: *A) -> Future[None] | None:
         """Starts a small blocking write. It is done on return, or else when the future is."""
-        return self._background_threads.submit(work, *arguments)
+        return self._background_threads.submit(self._in_turn, lambda: work(*arguments))
+
+    def _in_turn[T](self, work: Callable[[], T]) -> T:
+        self.may_query.wait(MAX_WAIT_SECONDS)
+        return work()
 
     def format(self) -> int:
         """Raises StateTooNew for one that this release doesn't know."""
