@@ -21,7 +21,7 @@ from tests.support.upstream import Upstream, echo, sse_data, tool_call
 # Makes one step raise, named in a file.
 SABOTAGE = """
 from wake_gateway.brake.brake import Brake
-from wake_gateway.core import exchange
+from wake_gateway.core.admission import refusals
 from wake_gateway.core.handlers.mcp.handler import McpHandler
 from wake_gateway.core.router import Router
 from wake_gateway.proxy.flows import _Flow
@@ -38,7 +38,7 @@ def sabotage(kind, name):
 for kind, names in {
     Router: "receive check",
     Brake: "screen evaluate commit add_origin",
-    exchange: "denied_event",
+    refusals: "denied_event",
     McpHandler: "read begin on_head on_event error_reply finish",
     _Flow: "request_head request stream_head whole_reply",
 }.items():

@@ -14,7 +14,14 @@ import msgspec
 
 from wake_collector.errors import WakeError
 from wake_gateway.brake.policy.directives import Charter, Directive
-from wake_gateway.brake.state.database import Database, SqlConnection, StateError, Statement, StateTooNew
+from wake_gateway.brake.state.database import (
+    Database,
+    SqlConnection,
+    StateError,
+    Statement,
+    StateTooNew,
+    StateUnavailable,
+)
 from wake_gateway.brake.state.runtime import RUNTIME_TABLES, RuntimeStore, placeholders
 
 STATE_FORMAT = 2
@@ -117,6 +124,7 @@ class Store(ABC):
         self.may_query = threading.Event()
         """Background work waits for it. It is cleared while control work goes first."""
         self.may_query.set()
+        self._is_closed = False
 
     @abstractmethod
     def create(self, state: StateVersion, source: "Store | None" = None) -> bool:
@@ -169,6 +177,7 @@ class Store(ABC):
             database.disconnect()
 
     def close(self) -> None:
+        self._is_closed = True
         self.may_query.set()
         self._priority_threads.shutdown(wait=False)
         self._background_threads.shutdown(wait=False)
@@ -191,6 +200,9 @@ class Store(ABC):
 
     def _in_turn[T](self, work: Callable[[], T]) -> T:
         self.may_query.wait(MAX_WAIT_SECONDS)
+        if self._is_closed:
+            # It would open the state again.
+            raise StateUnavailable("the gateway is stopping")
         return work()
 
     def format(self) -> int:
