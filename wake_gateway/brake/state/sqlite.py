@@ -232,6 +232,8 @@ class SqliteStore(Store):
             raise WakeError(f"there is no {path.parent}. Run `wake init` to make it") from None
 
     def close(self) -> None:
+        # A write that is under way must end before the next gateway can take the lock.
+        self._stop_threads(wait=True)
         if self._lock is not None and self._directive_file.checked:
             with suppress(StateError):
                 self._checkpoint()

@@ -177,11 +177,14 @@ class Store(ABC):
             database.disconnect()
 
     def close(self) -> None:
+        self._stop_threads(wait=False)
+        self.disconnect()
+
+    def _stop_threads(self, *, wait: bool) -> None:
         self._is_closed = True
         self.may_query.set()
-        self._priority_threads.shutdown(wait=False)
-        self._background_threads.shutdown(wait=False)
-        self.disconnect()
+        self._priority_threads.shutdown(wait)
+        self._background_threads.shutdown(wait)
 
     def run_priority[*A, T](self, work: Callable[[*A], T], *arguments: *A) -> "asyncio.Future[T]":
         """Runs blocking work on threads of its own, so that a halt never queues behind calls."""

@@ -3,6 +3,7 @@ import os
 import shutil
 import sqlite3
 import stat
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tests.support import brakes
 from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, lose_state, settled, tool
+from tests.support.ports import wait_for
 from tests.support.postgres import run_sql
 from wake_collector.errors import WakeError
 from wake_gateway.brake import brake
@@ -347,3 +349,23 @@ def test_a_bad_url_is_refused_without_its_password(tmp_path, password, advice):
     with pytest.raises(WakeError, match=advice) as refused:
         setup.open_store(configure(tmp_path, url=f"postgresql://wake:{password}@127.0.0.1:1/wake"))
     assert "hunter2" not in str(refused.value)
+
+
+async def test_the_state_is_not_given_up_while_a_thread_still_writes_to_it(tmp_path):
+    setup.create(config := configure(tmp_path))
+    store, began, steps = setup.open_store(config), threading.Event(), []
+
+    def write():
+        began.set()
+        wait_for(lambda: store._is_closed, "the state to begin closing")
+        store.runtime.claim("late", time.time() + 60)
+        steps.append("written")
+
+    store.lock()
+    writing = store.run_background(write)
+    began.wait()
+    store.close()
+    steps.append("closed")
+    await writing
+
+    assert steps == ["written", "closed"]
