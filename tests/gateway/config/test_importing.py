@@ -47,7 +47,7 @@ def test_claude_codes_file_as_people_save_it(tmp_path, monkeypatch):
         "files": {"command": "npx ", "args": ["-y", "pkg", "${CLAUDE_PROJECT_DIR}/a b",], /* quiet */
                   "env": {"LOG_LEVEL": "warn", "N": 2.0}},
         "crm": {"type": "sse", "url": "${CRM_URL:-https://crm.example.org}/sse", "timeout": 9,
-                "headers": {"Authorization": "Bearer ${CRM_KEY}"}},
+                "headers": {"Authorization": "Bearer ${CRM_KEY}", "X-Unset": null}},
     },}"""
 
     report = run(tmp_path, text.encode("utf-8-sig"))

@@ -110,6 +110,8 @@ class RouteDraft:
             upstream = self._literal(site, "SITE", not is_plain(site)) + parts.path[:1] + path + query
         headers = {}
         for name, value in given.items():
+            if value is None:
+                continue
             scheme = found[0] if (found := _SCHEME.match(text := _text(value))) else ""
             headers[name] = scheme + self._value(text.removeprefix(scheme), name, True)
         headers |= {name: f"${{{variable}}}" for name, variable in server.env_http_headers.items()}
