@@ -34,7 +34,7 @@ LAYERS = {
         "__main__",
     ],
     "wake_collector": [
-        "errors json_repair durable progress",
+        "errors json_repair nesting durable progress",
         "redaction content",
         "log",
         "record",

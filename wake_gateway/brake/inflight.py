@@ -7,6 +7,7 @@ from typing import Protocol
 
 import msgspec
 
+from wake_collector.content.text import storable
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.policy.verdict import Denial
 from wake_gateway.identity.caller import Caller
@@ -57,8 +58,7 @@ class InFlight:
             # Cutting one exchange may end another.
             if key not in self.open or (denial := check(exchange.caller, exchange.receiver)) is None:
                 continue
-            # The summary is stored as JSON, which can't hold a lone surrogate.
-            pair = (exchange.caller.name.encode(errors="replace").decode(), exchange.receiver)
+            pair = (storable(exchange.caller.name), exchange.receiver)
             try:
                 exchange.cut(denial)
                 self.open.pop(key, None)

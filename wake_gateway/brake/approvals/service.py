@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from msgspec.structs import replace
 
 from wake.schema.names import outermost
+from wake_collector.content.text import storable
 from wake_collector.errors import WakeError
 from wake_collector.redaction.redactor import redact, redact_text
 from wake_gateway.bounded import BoundedDict
@@ -18,14 +19,13 @@ from wake_gateway.brake.inflight import Cuttable
 from wake_gateway.brake.policy.arguments import Ambiguous
 from wake_gateway.brake.policy.judged import JudgedValue
 from wake_gateway.brake.policy.verdict import Ask, Call, Denial
-from wake_gateway.brake.state.events import brake_event, change_for
+from wake_gateway.brake.state.events import MAX_REASON_LENGTH, brake_event, change_for, kept_reason
 from wake_gateway.brake.state.journal import Journal
 from wake_gateway.brake.state.key import StateKey
 from wake_gateway.brake.state.store import Store
 from wake_gateway.config.policies.approvals import ApprovalSettings
 
 MAX_ARGUMENT_BYTES = 1 << 20
-MAX_REASON_LENGTH = 1000
 POLL_SECONDS = 0.2
 CACHED_READS = 4096
 
@@ -65,19 +65,19 @@ class Approvals:
         new = ApprovalRequest(
             id=secrets.token_hex(6),
             key=key,
-            caller=_storable(caller.name),
-            user=_storable(caller.subject) if caller.subject and caller.actors else None,
+            caller=storable(caller.name),
+            user=storable(caller.subject) if caller.subject and caller.actors else None,
             route=call.route,
-            tool=call.tool and _storable(redact_text(call.tool)),
+            tool=call.tool and storable(redact_text(call.tool)),
             receiver=call.receiver,
             rules=tuple(dict.fromkeys(each.cause.removeprefix("policy:") for each in asked)),
             created=now,
             expires=now + self.settings.expires.seconds,
         )
         content = RequestContent(
-            _storable(redact_text(request)),
+            storable(redact_text(request)),
             redact(arguments).text.decode(errors="backslashreplace"),
-            tuple(dict.fromkeys(_storable(redact_text(each.reason)) for each in asked)),
+            tuple(dict.fromkeys(storable(redact_text(each.reason)) for each in asked)),
             tuple(_values_in(asked)),
         )
         standing = await self._store.run_background(self._rows.join_or_open, new, content)
@@ -132,7 +132,7 @@ class Approvals:
         if request.state != "open" and not (withdraw and request.state == "approved"):
             raise WakeError(f"the request {name} has already been {request.state}")
         expires = time.time() + self.settings.expires.seconds
-        answered = replace(request, state=state, reason=_storable(redact_text(reason)), expires=expires)
+        answered = replace(request, state=state, reason=kept_reason(reason), expires=expires)
         # The key stays out of the log, where it would outlast the erasure of the arguments that it is a digest of.
         details = {field: getattr(answered, field) for field in answered.__struct_fields__ if field != "key"}
         event = brake_event("approve" if state == "approved" else "deny", operator, details, f"approval:{name}")
@@ -172,11 +172,6 @@ def denial_while(request: ApprovalRequest, asked: Sequence[Ask]) -> Denial:
         rest = f"The approval {request.id} was for one call, and is spent. Call again only to have it done once more."
     causes = (f"approval:{request.id}", *dict.fromkeys(each.cause for each in asked))
     return Denial(causes, f"{opening} {rest}", {"approval": request.state} | _details(asked))
-
-
-def _storable(text: str) -> str:
-    """JSON can't hold a lone surrogate."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _values_in(asked: Sequence[Ask]) -> list[JudgedValue]:

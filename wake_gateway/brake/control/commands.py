@@ -13,7 +13,6 @@ import msgspec
 from wake.schema.events import Event
 from wake.schema.names import names_under_any, outermost
 from wake_collector.errors import WakeError
-from wake_collector.redaction.redactor import redact_text
 from wake_gateway.brake import metrics
 from wake_gateway.brake.brake import Brake
 from wake_gateway.brake.control import name_checks
@@ -26,13 +25,12 @@ from wake_gateway.brake.policy.charter_spec import parse_charter
 from wake_gateway.brake.policy.charters import CompiledCharter
 from wake_gateway.brake.policy.directives import Halt, Quarantine
 from wake_gateway.brake.state.database import StateError, StateTooNew, StateUnavailable
-from wake_gateway.brake.state.events import brake_event, change_for
+from wake_gateway.brake.state.events import brake_event, change_for, kept_reason
 from wake_gateway.brake.state.runtime import Namespace
 from wake_gateway.brake.state.setup import in_other_store, write_marker
 from wake_gateway.brake.state.store import StateChange, new_state
 from wake_gateway.brake.tracking import origin_rows
 
-MAX_REASON_LENGTH = 1000
 MAX_WAIT_SECONDS = 60
 WAIT_SECONDS = 5.0
 LOGGED_PROBLEMS = 20
@@ -108,7 +106,7 @@ class ControlService:
             if not isinstance(directive, Halt | Quarantine):
                 self._brake.require_state()
                 raise WakeError(self._not_liftable(id))
-            event = brake_event("lift", operator, {"lifted": directive, "reason": _reason(reason)}, id)
+            event = brake_event("lift", operator, {"lifted": directive, "reason": kept_reason(reason)}, id)
             outcome = ChangeResult(id=id, scope=directive.scope)
             if self._replica.unsaved.get(id) and not self._replica.is_stored(id):
                 self._journal.close(event, time.time_ns(), {})
@@ -130,7 +128,7 @@ class ControlService:
         self, operator: str, terms: dict[str, Any], source: str = "charter", replace: bool = False, reason: str = ""
     ) -> ChangeResult:
         parsed = await self._store.run_priority(parse_charter, terms, source, time.time())
-        charter = msgspec.structs.replace(parsed, operator=operator, reason=_reason(reason))
+        charter = msgspec.structs.replace(parsed, operator=operator, reason=kept_reason(reason))
         await self._replica.catch_up()
         self._brake.require_state()
         outcome = ChangeResult(id=charter.id, scope=charter.scope)
@@ -153,7 +151,7 @@ class ControlService:
         old = directives.get(f"charter:{id}") or directives.get(id)
         if not isinstance(old, CompiledCharter):
             raise WakeError(f"no charter {id} is in force. `wake charter list` shows those that are")
-        event = brake_event("end-charter", operator, {"ended": old.charter, "reason": _reason(reason)}, old.id)
+        event = brake_event("end-charter", operator, {"ended": old.charter, "reason": kept_reason(reason)}, old.id)
         return await self._apply(event, change_for(event, remove=old.id), ChangeResult(id=old.id, scope=old.scope))
 
     async def clear_origins(self, operator: str, agent: str, reason: str = "") -> ChangeResult:
@@ -166,7 +164,9 @@ class ControlService:
         if not held and (unknown := await name_checks.unknown_among(self._brake, [agent])):
             raise WakeError(unknown[agent])
         origins = sorted({name for _, name in held})
-        event = brake_event("clear-origins", operator, {"agent": agent, "origins": origins, "reason": _reason(reason)})
+        event = brake_event(
+            "clear-origins", operator, {"agent": agent, "origins": origins, "reason": kept_reason(reason)}
+        )
         scope = f"{len(origins)} origin{'s' * (len(origins) != 1)}"
         for holder in (*self._brake.agents.aliases(agent), agent):
             await self._store.query(self._store.runtime.delete, Namespace.ORIGINS, holder)
@@ -177,7 +177,7 @@ class ControlService:
         """Replaces a lost or damaged state with an empty one. An unreachable one may be whole, so needs `force`."""
         async with self._resetting:
             await self._replica.catch_up()
-            error, reason = self._replica.error, _reason(reason)
+            error, reason = self._replica.error, kept_reason(reason)
             if error is None and not force:
                 raise WakeError("the brake's state is sound, and a reset would drop every halt. To do so, add --force")
             if isinstance(error, StateUnavailable | StateTooNew) and not force:
@@ -264,19 +264,14 @@ def _common_fields(kind: str, operator: str, reason: str) -> dict[str, Any]:
     return {
         "id": f"{kind}-{secrets.token_hex(5)}",
         "operator": operator,
-        "reason": _reason(reason),
+        "reason": kept_reason(reason),
         "since": time.time(),
     }
 
 
-def _reason(text: str) -> str:
-    """Redacted, because agents read it, and truncated, because refusing a long one would delay a halt."""
-    return redact_text(text.encode(errors="replace").decode())[:MAX_REASON_LENGTH].strip()
-
-
 def _logged_outcome(outcome: ChangeResult) -> dict[str, Any]:
     """What the log says came of a change."""
-    why = {"unconfirmed": [_reason(each) for each in outcome.unconfirmed[:LOGGED_PROBLEMS]]}
+    why = {"unconfirmed": [kept_reason(each) for each in outcome.unconfirmed[:LOGGED_PROBLEMS]]}
     return {"confirmed": outcome.confirmed, "cut": outcome.cut} | ({} if outcome.confirmed else why)
 
 

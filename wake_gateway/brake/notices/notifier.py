@@ -12,6 +12,7 @@ import msgspec
 
 from wake.schema import events
 from wake.schema.events import Event
+from wake_collector.content.text import storable
 from wake_collector.redaction.redactor import redact_text
 from wake_gateway.bounded import BoundedDict
 from wake_gateway.brake.notices.formats import Notice
@@ -158,5 +159,5 @@ class Notifier:
 
 def _one_line(text: str) -> str:
     """Redacted and short, with control and invisible characters written as escapes."""
-    text = redact_text(text[: 8 * MAX_TEXT_LENGTH].encode(errors="replace").decode())
+    text = redact_text(storable(text[: 8 * MAX_TEXT_LENGTH]))
     return plain(text)[:MAX_TEXT_LENGTH]

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from wake_collector.nesting import is_deeper
 from wake_gateway.config.policies.conditions import TOO_COSTLY, Undecided
 from wake_gateway.protocols import jsontext
 
@@ -60,7 +61,7 @@ class ArgumentReader:
             raise Undecided("the arguments are not JSON") from None
         except RecursionError:
             raise Undecided(_TOO_DEEP) from None
-        if is_long and text.count(b"[") + text.count(b"{") > MAX_DEPTH and _is_too_deep(value):
+        if is_long and text.count(b"[") + text.count(b"{") > MAX_DEPTH and is_deeper(value, MAX_DEPTH):
             raise Undecided(_TOO_DEEP)
         return value
 
@@ -91,16 +92,6 @@ def with_nul_texts(value: Any, change: Callable[[str], object]) -> Any:
             raise Ambiguous(f"some servers would end the key {key[:SHOWN_KEY_LENGTH]!r} at its NUL character")
         return {key: with_nul_texts(each, change) for key, each in value.items()}
     return change(value) if isinstance(value, str) and "\0" in value else value
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
-            return False
-        level = [child for each in containers for child in (each.values() if isinstance(each, dict) else each)]
-    return True
 
 
 def _refuse(constant: str) -> None:

@@ -19,8 +19,6 @@ type Origin = tuple[str, str]
 """
 
 EVERY = "*"
-TOO_MANY: Origin = (f"more than {MAX_ORIGINS} origins entered it, or an agent that it heard from, in one window", EVERY)
-"""Only release 0.1.0 stored this."""
 UNLISTED: Origin = (f"more than {MAX_ORIGINS} origins entered it, or an agent that it heard from", EVERY)
 """A condition can't read all of `origins`. Flow rules lose nothing, since origins that they forbid are kept."""
 TRUNCATED_CHAIN: Origin = ("its chain of actors is cut, or that of an agent that it heard from", EVERY)

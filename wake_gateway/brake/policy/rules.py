@@ -81,7 +81,7 @@ class CompiledRule:
             except (Undecided, Ambiguous) as error:
                 unknown.insert(0, error.with_traceback(None))
         try:
-            if when.holds(variables) or (call.caller.unearned and self._holds_if_earned(when, call, variables)):
+            if self._holds_for(when, call, variables):
                 return Firing(self.rule)
             # A server written in C reads "/etc/passwd\0.txt" as "/etc/passwd", so that reading must pass too.
             if cut_short is not None and self._holds_for(when, call, variables | {"args": cut_short}):

@@ -13,7 +13,7 @@ from wake_gateway.brake.policy.verdict import Call
 from wake_gateway.config.brake import Rule
 from wake_gateway.config.patterns import LOCAL, MAX_NAME_LENGTH
 
-CACHED_SELECTIONS = 16384
+CACHED_SELECTIONS = 32768
 
 type Patterns = Sequence[str] | None
 
@@ -148,6 +148,7 @@ class SelectionCache[T]:
     def __init__(self, select: Callable[[Call], T]) -> None:
         self._select = select
         self._known: dict[object, T] = {}
+        self.clear = self._known.clear
 
     def of(self, call: Call) -> T:
         if (found := self._known.get(key := _selected_by(call))) is None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from functools import lru_cache
-from operator import attrgetter
 
 import msgspec
 
@@ -11,18 +10,13 @@ from wake.schema.names import names_under
 from wake_gateway.brake.policy.charters import BudgetCounter, CompiledCharter, StoredCounter
 from wake_gateway.brake.policy.directives import Charter, Halt, Quarantine
 from wake_gateway.brake.policy.rules import CompiledRule, RuleSet
-from wake_gateway.brake.policy.selector import CallNames, Selector, SelectorIndex, chosen
+from wake_gateway.brake.policy.selector import CallNames, SelectionCache, Selector, SelectorIndex, chosen
 from wake_gateway.brake.policy.verdict import Call, Denial
-from wake_gateway.config.patterns import MAX_NAME_LENGTH
 from wake_gateway.identity.caller import Caller
 from wake_gateway.protocols.http import MAX_CAUSES
 
 CACHED_CALLS = 32768
 
-# All that a match depends on, which leaves out the arguments.
-_cache_key = attrgetter(
-    "caller", "route", "path", "tool", "receiver", "is_message", "continues", "incidental", "is_any_tool", "is_local"
-)
 
 type InForce = Halt | Quarantine | CompiledCharter
 
@@ -69,18 +63,13 @@ class PolicySnapshot:
         self._halts = SelectorIndex([Selector() if each.fleet else _selector(each) for each in self.halts])
         self._charters = SelectorIndex([_selector(each.charter) for each in self.charters])
         self.halted = lru_cache(CACHED_CALLS)(self._halted)
-        self._cached_match = lru_cache(CACHED_CALLS)(lambda *key: self._match(Call(*key)))
-
-    def match(self, call: Call) -> CallMatch:
-        # The caller chooses these lengths, and must not choose the size of the cache.
-        if len(call.path) > MAX_NAME_LENGTH or len(call.tool or "") > MAX_NAME_LENGTH:
-            return self._match(call)
-        return self._cached_match(*_cache_key(call))
+        self._matches = SelectionCache(self._match)
+        self.match = self._matches.of
 
     def clear_caches(self) -> None:
         """The caches are in reference cycles, so they would otherwise stay until the next garbage collection."""
         self.halted.cache_clear()
-        self._cached_match.cache_clear()
+        self._matches.clear()
 
     def halts_on(self, caller: Caller, receiver: str | None) -> list[Halt]:
         return chosen(self._halts.matching_any(CallNames.of(Call(caller, "", "", None, receiver))), self.halts)

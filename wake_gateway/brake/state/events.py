@@ -9,9 +9,17 @@ import msgspec
 
 from wake.schema import events
 from wake.schema.events import Event
-from wake_collector.redaction.redactor import redact_credentials
+from wake_collector.content.text import storable
+from wake_collector.redaction.redactor import redact_credentials, redact_text
 from wake_gateway.brake.policy.directives import Directive
 from wake_gateway.brake.state.store import StateChange, Store
+
+MAX_REASON_LENGTH = 1000
+
+
+def kept_reason(text: str) -> str:
+    """Redacted, because agents read it, and truncated, because refusing a long one would delay a halt."""
+    return redact_text(storable(text))[:MAX_REASON_LENGTH].strip()
 
 
 def brake_event(action: str, operator: str, details: object, subject: str | None = None) -> Event:

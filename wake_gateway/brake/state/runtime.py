@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
-from itertools import batched
+from itertools import batched, chain
 from typing import Any, NamedTuple
 
 from wake_collector.errors import WakeError
@@ -130,11 +130,14 @@ class RuntimeStore:
         return {(serial, key): used for serial, key, used in rows}
 
     def put(self, rows: Iterable[ExpiringRow]) -> None:
-        """One round trip for each batch. Rows are sorted so that replicas can't deadlock."""
         keyed = {(row.namespace.value, digest(row.name), digest(row.item)): (row.value, row.until) for row in rows}
-        for some in in_batches(sorted(keyed.items())):
+        self.put_columns([(*key, *rest) for key, rest in keyed.items()])
+
+    def put_columns(self, rows: Iterable[tuple[str, bytes, bytes, bytes, float]]) -> None:
+        """One round trip for each batch. Rows are sorted so that replicas can't deadlock."""
+        for some in in_batches(sorted(rows)):
             sql = f"INSERT INTO wake_marks VALUES {', '.join(['(?, ?, ?, ?, ?)'] * len(some))} {KEEP_LONGEST}"
-            self._database.write(sql, *(column for key, rest in some for column in (*key, *rest)))
+            self._database.write(sql, *chain.from_iterable(some))
 
     def claim(self, proof: str, until: float) -> bool:
         """True for just one of those who claim `proof` before it expires."""

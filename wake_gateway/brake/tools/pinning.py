@@ -15,7 +15,7 @@ from wake_gateway.brake.control.confirmation import confirm_replicas
 from wake_gateway.brake.control.results import ChangeResult
 from wake_gateway.brake.notices.notifier import Notifier
 from wake_gateway.brake.state.database import StateError
-from wake_gateway.brake.state.events import brake_event, change_for
+from wake_gateway.brake.state.events import brake_event, change_for, kept_reason
 from wake_gateway.brake.state.journal import Journal
 from wake_gateway.brake.state.replica import Replica
 from wake_gateway.brake.tools.access import ToolAccess
@@ -24,7 +24,6 @@ from wake_gateway.brake.tools.pins import Page, RoutePins, RouteReport, ToolChan
 from wake_gateway.display import first_few
 
 OPERATOR = "wake"
-MAX_REASON_LENGTH = 1000
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ class Pinning:
                 if review not in (None, pins.review):
                     raise WakeError(f"the tools of {route} have changed since that review. Run `wake tools` again")
                 approved = {name: pins.waiting[name] for name in tools or pins.waiting}
-                details = {"route": route, "tools": digests_of(approved), "reason": reason[:MAX_REASON_LENGTH]}
+                details = {"route": route, "tools": digests_of(approved), "reason": kept_reason(reason)}
                 event = brake_event("approve-tools", operator, details, f"tools:{route}")
                 outcome = ChangeResult(id=route, scope=_some(approved))
                 if await self._change(route, row, pins.after_approval(approved), event, outcome):

@@ -14,6 +14,7 @@ from wake_collector.content import prints
 from wake_collector.content.normal import decoded, unmasked
 from wake_collector.content.prints import BREAK, FIELD, SIZE
 from wake_collector.content.text import unescaped
+from wake_collector.nesting import is_deeper
 from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.protocols import jsontext
 
@@ -164,16 +165,8 @@ def record_at(given: bytes, offset: int) -> list[bytes]:
 def readable(text: bytes | Raw) -> Any:
     """Its JSON value. A text that can't be read as one is prose, so that nothing hides by being large or deep."""
     value = None if jsontext.is_crowded(text) else jsontext.value_of(text)
-    return bytes(text).decode(errors="replace") if value is None or _is_deep(text, value) else value
-
-
-def _is_deep(text: bytes | Raw, value: object) -> bool:
-    level = [value] if len(text) > 2 * MAX_DEPTH else []
-    for _ in range(MAX_DEPTH):
-        if not (level := [each for each in level if isinstance(each, dict | list)]):
-            return False
-        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
-    return True
+    is_prose = value is None or (len(text) > 2 * MAX_DEPTH and is_deeper(value, MAX_DEPTH))
+    return bytes(text).decode(errors="replace") if is_prose else value
 
 
 def json_in(text: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from wake_collector.content.text import fields
+from wake_collector.nesting import is_deeper
 
 type Json = dict[str, Any]
 
@@ -68,7 +69,11 @@ class Reassembly:
     def add(self, name: str, event: Json, data: bytes) -> None:
         """`name` is the one that the framing gave the event, if any, and `data` is its text."""
         self._event_bytes = len(data)
-        if len(data) > 2 * MAX_DEPTH and data.count(b"{") + data.count(b"[") > MAX_DEPTH and _is_too_deep(event):
+        if (
+            len(data) > 2 * MAX_DEPTH
+            and data.count(b"{") + data.count(b"[") > MAX_DEPTH
+            and is_deeper(event, MAX_DEPTH)
+        ):
             # Inside the whole reply it might be too deep to write, and take the rest with it.
             self._keep_unknown({"data": data.decode(errors="replace")})
             return
@@ -98,7 +103,7 @@ class Reassembly:
     def parsed(self, text: str) -> Any:
         """A tool's arguments, which stay text if they were cut short."""
         value = self._decode(data := text.encode())
-        is_safe = value is not None and len(data) <= MAX_VALUES and not _is_too_deep([value])
+        is_safe = value is not None and len(data) <= MAX_VALUES and not is_deeper([value], MAX_DEPTH)
         return value if is_safe else text
 
     def note(self, key: str, value: Any) -> None:
@@ -209,12 +214,3 @@ class Reassembly:
             self._unknown_shape = shape
             self._unknown.append({})
         self.merge(self._unknown[-1], event)
-
-
-def _is_too_deep(value: Json | list[Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
-            return False
-    return True

@@ -11,7 +11,7 @@ from tests.support.brakes import caller, configure, other, tool
 from tests.support.rig import ROUTES, Rig, rpc
 from wake_gateway.brake.policy.arguments import ArgumentReader
 from wake_gateway.brake.policy.evaluate import evaluate
-from wake_gateway.brake.policy.flow import TOO_MANY
+from wake_gateway.brake.policy.flow import UNLISTED
 from wake_gateway.brake.policy.rules import RuleSet
 from wake_gateway.brake.policy.snapshot import PolicySnapshot
 from wake_gateway.config.brake import FlowRule, Rule
@@ -133,7 +133,7 @@ def test_what_cannot_be_known_never_exempts_a_call():
     admin = caller("support", "admin")
     pretender = type(admin)(name="support", identity="support", under=admin.under, unearned=frozenset(["admin"]))
 
-    assert [bool(judge({}, origins, origins=each).denial) for each in ((), WEB, [TOO_MANY])] == [False, True, True]
+    assert [bool(judge({}, origins, origins=each).denial) for each in ((), WEB, [UNLISTED])] == [False, True, True]
     callers = (admin, pretender, caller("support", "admin", cut=True))
     assert [bool(judge({}, under, who=each).denial) for each in callers] == [False, True, True]
 

@@ -6,14 +6,14 @@ A fingerprint confirms a guess at its text. So journals are encrypted and marks 
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import batched, chain
+from itertools import batched
 
 import msgspec
 
 from wake_collector.content.fingerprints import digest as fingerprint_of
 from wake_gateway.brake.policy.flow import Origin
 from wake_gateway.brake.state.key import NAME_BYTES, StateKey
-from wake_gateway.brake.state.runtime import KEEP_LONGEST, Namespace, digest, in_batches
+from wake_gateway.brake.state.runtime import Namespace, digest
 from wake_gateway.brake.state.store import Store
 from wake_gateway.brake.values.marks import Mark
 from wake_gateway.brake.values.storage.interface import JOURNAL_SECONDS, MARK_SECONDS, Row
@@ -173,12 +173,8 @@ class StateStorage:
         return dict(found)
 
     def _put(self, namespace: Namespace, item: bytes, values: Mapping[bytes, bytes]) -> None:
-        until = time.time() + MARK_SECONDS
-        # In order, so that replicas can't deadlock.
-        for some in in_batches(sorted(values.items())):
-            sql = f"INSERT INTO wake_marks VALUES {', '.join(['(?, ?, ?, ?, ?)'] * len(some))} {KEEP_LONGEST}"
-            rows = [(namespace.value, name, item, value, until) for name, value in some]
-            self._database.write(sql, *chain.from_iterable(rows))
+        space, until = namespace.value, time.time() + MARK_SECONDS
+        self._runtime.put_columns([(space, name, item, value, until) for name, value in values.items()])
 
     def _learn(self, fingerprints: Iterable[int]) -> None:
         self._version += 1
