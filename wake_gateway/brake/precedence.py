@@ -5,11 +5,12 @@ for the interpreter behind the threads that run calls' queries.
 """
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
+from time import monotonic, process_time
 
 MAX_HOLD_SECONDS = 0.25
 """The longest that control work keeps a call waiting, however slow the store is."""
@@ -18,6 +19,8 @@ ANSWER_HOLD_SECONDS = 0.01
 """The work's answer takes a few more turns to leave."""
 SHORT_TURNS_SECONDS = 0.25
 CALLS_PER_TURN = 2
+BUSY_SHARE, SAMPLE_SECONDS = 0.5, 0.2
+"""A gateway is busy if it used this share of a core, over at least this long."""
 
 
 class Precedence:
@@ -25,12 +28,21 @@ class Precedence:
 
     def __init__(self, may_query: threading.Event) -> None:
         self.is_on = False
+        self._is_busy, self._sample = True, (monotonic(), process_time())
         self._may_query = may_query
         self._short_until = self._next_stranger = 0.0
         self._holders = 0
         self._holds: dict[str, asyncio.TimerHandle] = {}
         self._waiting = deque[asyncio.Future[None]]()
         self._is_releasing = False
+
+    def measure_load(self) -> None:
+        """Call it about once a second. With CPU to spare, a hold would delay calls and gain nothing."""
+        began, used = self._sample
+        if (passed := monotonic() - began) >= SAMPLE_SECONDS:
+            self._sample = (monotonic(), process_time())
+            is_machine_full = os.getloadavg()[0] >= (os.cpu_count() or 1)
+            self._is_busy = is_machine_full or self._sample[1] - used >= BUSY_SHARE * passed
 
     def note_connection(self) -> None:
         """It may be an operator's, so calls wait for its handshake. A stranger's gets that only now and then."""
@@ -71,7 +83,7 @@ class Precedence:
         self.is_on, self._short_until = True, monotonic() + SHORT_TURNS_SECONDS
 
     def _begin_hold(self, reason: str, seconds: float) -> None:
-        if reason not in self._holds:
+        if self._is_busy and reason not in self._holds:
             self._holds[reason] = asyncio.get_running_loop().call_later(seconds, self._end_hold, reason)
             self._may_query.clear()
 

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,6 +82,27 @@ async def test_each_operators_handshake_holds_calls_but_strangers_get_one_hold_b
     await gate.turn()
     gate.note_connection()
     assert may_query.is_set()
+
+
+@pytest.mark.parametrize(("cpu_seconds", "load", "holds"), [(0.4, 1.5, False), (0.6, 1.5, True), (0.1, 2, True)])
+async def test_calls_are_held_only_when_the_gateway_or_its_machine_is_busy(
+    monkeypatch, may_query, cpu_seconds, load, holds
+):
+    monkeypatch.setattr(precedence, "os", SimpleNamespace(getloadavg=lambda: (load, 0, 0), cpu_count=lambda: 2))
+    monkeypatch.setattr(precedence, "monotonic", lambda: 0)
+    monkeypatch.setattr(precedence, "process_time", lambda: 0)
+    gate, started = Precedence(may_query), []
+    monkeypatch.setattr(precedence, "monotonic", lambda: 1)
+    monkeypatch.setattr(precedence, "process_time", lambda: cpu_seconds)
+
+    gate.measure_load()
+    gate.note_connection()
+    with gate.hold_calls():
+        waiting = calls(gate, 1, started)
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert (started, may_query.is_set()) == (([], False) if holds else ([0], True))
+    await asyncio.gather(*waiting)
 
 
 async def test_it_turns_itself_off(monkeypatch, may_query):

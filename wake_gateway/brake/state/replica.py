@@ -96,6 +96,7 @@ class Replica:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._renewal_due - time.monotonic()):
                     await self.poll_soon.wait()
+            self.precedence.measure_load()
             with self.precedence.hold_calls() if self.poll_soon.is_set() else nullcontext():
                 self.poll_soon.clear()
                 await self.catch_up()
