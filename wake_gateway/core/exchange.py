@@ -127,6 +127,8 @@ class Exchange:
         is_refused = self.refusal or isinstance(why, Exception) or (why and why.status in (401, 407))
         if is_refused and (delay := self._memory.share.refusal_delay()):
             await asyncio.sleep(delay)
+        elif self._memory.share.must_queue:
+            await self._memory.share.take_turn()
         if why is not None or (self.refusal and self.head.method == "CONNECT"):
             self.end(why or self.refusal)
 

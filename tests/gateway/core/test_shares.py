@@ -1,5 +1,6 @@
 """One agent can't use up what all share, and a caller that is refused anyway costs next to nothing."""
 
+import asyncio
 import gc
 import gzip
 import json
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from tests.support.rig import ROUTES, Rig, result, rpc
 from tests.support.upstream import a2a_message, tool_call
 from wake_gateway.capture.fair_cache import FairCache
+from wake_gateway.config.gateway import GatewaySettings
 from wake_gateway.core.limits import shares
 from wake_gateway.core.routes import Site
 
@@ -196,6 +198,25 @@ def test_an_agent_past_its_rate_gets_429_and_others_do_not(tmp_path, monkeypatch
         now += 60
         assert rig.post("support", "/mcp/crm", tool_call()).sent
         assert [rig.post("rogue", "/mcp/crm", tool_call()).status for _ in range(3)] == [None, None, 429]
+
+
+@pytest.mark.anyio
+async def test_a_heavy_callers_calls_queue_only_while_another_agent_is_calling(monkeypatch):
+    monkeypatch.setattr(shares, "monotonic", lambda: 1000.0)
+    fleet, started = shares.Shares(GatewaySettings(agent_calls_per_second=64)), []
+
+    async def call(agent):
+        share = fleet.of(agent)
+        assert fleet.open_call(share) is None
+        if share.must_queue:
+            await share.take_turn()
+        started.append(agent)
+
+    await asyncio.gather(*map(call, ["rogue"] * 20 + ["support"]))
+    assert started.index("support") == 20
+    started.clear()
+    await asyncio.gather(*map(call, ["rogue"] * 40 + ["support"]))
+    assert (started.index("support"), len(started)) == (16, 41)
 
 
 def test_an_agent_with_too_many_open_calls_gets_429_and_others_do_not(tmp_path):

@@ -12,6 +12,8 @@ MAX_CONNECTIONS = 10_000
 BURST_SECONDS, LONE_BURST_SECONDS = 1, 10
 """An agent may make this many seconds' worth of calls at once: more while no other agent is calling."""
 CONTENDED_SECONDS = 1
+HEAVY_SHARE = 0.25
+"""While others are calling, the calls that an agent makes past this share of its rate start one at a time."""
 PROMPT_REFUSALS_PER_SECOND, PROMPT_REFUSALS_BURST = 100, 200
 MAX_REFUSAL_DELAY_SECONDS = 1
 """A refusal that comes at once would only make a tight loop spin faster, so those past the rate above wait."""
@@ -54,8 +56,11 @@ class Share:
         "bytes",
         "calls",
         "inflating",
+        "light_calls",
+        "must_queue",
         "open",
         "outgrown",
+        "queue",
         "resting_until",
         "used",
     )
@@ -64,14 +69,20 @@ class Share:
         self.agent = agent
         self.open = self.bytes = 0
         self.used = self.resting_until = 0.0
+        self.light_calls, self.must_queue = TokenBucket(), False
         self.calls, self._prompt, self._logged = TokenBucket(), TokenBucket(), TokenBucket()
-        self.inflating = asyncio.Lock()
+        self.inflating, self.queue = asyncio.Lock(), asyncio.Lock()
         self.outgrown: tuple[int, float] = (0, 0.0)
         """The room that a body lately outgrew as it was decompressed, and until when not to try in as little."""
 
     def refusal_delay(self) -> float:
         wait = self._prompt.take(PROMPT_REFUSALS_PER_SECOND, PROMPT_REFUSALS_BURST, MAX_REFUSAL_DELAY_SECONDS)
         return min(wait, MAX_REFUSAL_DELAY_SECONDS)
+
+    async def take_turn(self) -> None:
+        """Another agent's call then waits behind one of this one's calls, and not behind all that are ready."""
+        async with self.queue:
+            await asyncio.sleep(0)
 
     def may_log_refusal(self) -> bool:
         return not self._logged.take(LOGGED_REFUSALS_PER_SECOND, LOGGED_REFUSALS_BURST)
@@ -100,7 +111,9 @@ class Shares:
         rate = self.settings.agent_calls_per_second
         if share.open >= min(self.settings.agent_open_calls, self.max_connections - self.open):
             return _too_many(share, f"has {share.open:,} calls open, which is its limit (gateway.agent_open_calls)")
-        if share.calls.take(rate, rate * (BURST_SECONDS if self.is_contended(share) else LONE_BURST_SECONDS)):
+        is_contended = self.is_contended(share)
+        share.must_queue = is_contended and share.light_calls.take(rate * HEAVY_SHARE, rate * HEAVY_SHARE) > 0
+        if share.calls.take(rate, rate * (BURST_SECONDS if is_contended else LONE_BURST_SECONDS)):
             return _too_many(share, f"makes more than {rate:,} calls a second (gateway.agent_calls_per_second)")
         if share is not self._latest:
             self._latest, self._previous = share, self._latest
