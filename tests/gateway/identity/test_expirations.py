@@ -25,6 +25,8 @@ def config(tmp_path):
 @pytest.fixture
 async def identity(config, expirations):
     async with running(config, expirations=expirations) as identity:
+        # An expired token doesn't wait for the issuer's keys, and names nobody until they have been read.
+        assert await accepts(identity, presenting(IDP.token("c-1")))
         yield identity
 
 
