@@ -9,7 +9,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic, process_time
 
 MAX_HOLD_SECONDS = 0.25
@@ -41,8 +41,10 @@ class Precedence:
         began, used = self._sample
         if (passed := monotonic() - began) >= SAMPLE_SECONDS:
             self._sample = (monotonic(), process_time())
-            is_machine_full = os.getloadavg()[0] >= (os.cpu_count() or 1)
-            self._is_busy = is_machine_full or self._sample[1] - used >= BUSY_SHARE * passed
+            self._is_busy = self._sample[1] - used >= BUSY_SHARE * passed
+            # Some C libraries read it from a file, and a flooded gateway may have no descriptor left.
+            with suppress(OSError):
+                self._is_busy |= os.getloadavg()[0] >= (os.cpu_count() or 1)
 
     def note_connection(self) -> None:
         """It may be an operator's, so calls wait for its handshake. A stranger's gets that only now and then."""

@@ -1,10 +1,11 @@
 import asyncio
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from tests.support.brakes import OPERATOR, Gateway, caller, configure, tool
+from tests.support.brakes import OPERATOR, Gateway, caller, configure, eventually, tool
 from tests.support.ports import PATIENCE
 from wake_gateway.brake import precedence
 from wake_gateway.brake.precedence import CALLS_PER_TURN, Precedence
@@ -103,6 +104,13 @@ async def test_calls_are_held_only_when_the_gateway_or_its_machine_is_busy(
             await asyncio.sleep(0)
         assert (started, may_query.is_set()) == (([], False) if holds else ([0], True))
     await asyncio.gather(*waiting)
+
+
+async def test_a_replica_follows_the_store_though_the_machines_load_cannot_be_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(precedence, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(precedence.os, "getloadavg", failing := mock.Mock(side_effect=OSError))
+    async with Gateway(configure(tmp_path)):
+        await eventually(lambda: failing.call_count > 1)
 
 
 async def test_it_turns_itself_off(monkeypatch, may_query):
