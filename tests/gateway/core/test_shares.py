@@ -219,6 +219,19 @@ async def test_a_heavy_callers_calls_queue_only_while_another_agent_is_calling(m
     assert (started.index("support"), len(started)) == (16, 41)
 
 
+def test_an_exchange_takes_its_turn_once_its_agent_is_a_heavy_caller(tmp_path, monkeypatch):
+    async def take_turn(share):
+        queued.append(share.agent)
+
+    queued = []
+    monkeypatch.setattr(shares, "monotonic", lambda: 1000.0)
+    monkeypatch.setattr(shares.Share, "take_turn", take_turn)
+    with limited(tmp_path, "agent_calls_per_second = 8") as rig:
+        assert all(rig.post(agent, "/mcp/crm", tool_call()).sent for agent in ["support", *["rogue"] * 4, "support"])
+
+    assert queued == ["rogue"] * 2
+
+
 def test_an_agent_with_too_many_open_calls_gets_429_and_others_do_not(tmp_path):
     with limited(tmp_path, "agent_open_calls = 3") as rig:
         talks = [rig.post("rogue", "/model/llm/messages", {}) for _ in range(4)]

@@ -128,6 +128,14 @@ def test_a_refusal_beats_an_ask_and_rules_come_before_flow_rules():
     assert judge(b'{"amount": 1, "amount": 2}', Rule(id="ask", action="ask", when=BIG)).denial
 
 
+def test_the_overflow_of_origins_that_0_1_0_stored_still_counts_as_every_origin():
+    stored = [("more than 256 origins entered it, or an agent that it heard from, in one window", "*")]
+    flow = [FlowRule(id="flow", forbid_origins=("tool:fetch",))]
+
+    assert judge({}, Rule(id="r", when="'tool:fetch' in origins"), origins=stored).denial.causes == ("policy:r",)
+    assert judge({}, flow=flow, origins=stored).denial.causes == ("policy:flow",)
+
+
 def test_what_cannot_be_known_never_exempts_a_call():
     origins, under = Rule(id="r", when="'tool:fetch' in origins"), Rule(id="r", when="!('admin' in under)")
     admin = caller("support", "admin")
